@@ -1,0 +1,1 @@
+"""The HTTP process between clients and replicas. Nothing here is public."""

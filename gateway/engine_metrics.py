@@ -1,0 +1,47 @@
+"""Reads the few figures that routing needs from an engine's /metrics."""
+
+import math
+import re
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from ..routing.replica import Reading
+
+# The page is about 100 KB, and parsing all of it would hold the event loop for milliseconds.
+_WANTED = re.compile(
+    r"\n((?:vllm:(?:cache_config_info|num_requests_(?:running|waiting)|prompt_tokens_total)"
+    r"|process_start_time_seconds)[{ ].*)"
+)
+
+
+def read_metrics(page: str, owned: int, longest_prompt: int) -> Reading:
+    """`owned`: the most requests that gateways had at the engine while it was asked."""
+    totals: dict[str, float] = {}
+    cache_tokens, caches_prefixes = 0, True
+    for line in _WANTED.findall("\n" + page):
+        try:
+            [family] = text_string_to_metric_families(line + "\n")
+            [sample] = family.samples
+            if sample.name == "vllm:cache_config_info":
+                caches_prefixes = sample.labels.get("enable_prefix_caching") != "False"
+                cache_tokens += _cache_tokens(sample.labels)
+            elif math.isfinite(sample.value) and 0 <= sample.value < 2**53:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        except (ValueError, KeyError, IndexError, OverflowError):
+            continue
+    load = totals.get("vllm:num_requests_running", 0) + totals.get("vllm:num_requests_waiting", 0)
+    return Reading(
+        # An encoder keeps no KV cache, and reports a token one.
+        cache_tokens=cache_tokens if longest_prompt <= cache_tokens < 2**53 else 0,
+        caches_prefixes=caches_prefixes,
+        started=totals.get("process_start_time_seconds", 0.0),
+        prompt_tokens=totals.get("vllm:prompt_tokens_total", 0.0),
+        unowned=max(0, int(load) - owned),
+    )
+
+
+def _cache_tokens(labels: dict[str, str]) -> int:
+    # Blocks times their size overstates the cache of a model with several kinds of layers.
+    if (tokens := labels.get("kv_cache_size_tokens", "")).isdecimal():
+        return int(tokens)
+    return int(labels["num_gpu_blocks"]) * int(labels["block_size"])

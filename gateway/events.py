@@ -1,0 +1,50 @@
+"""Finds where server-sent events end, so that a client is only ever sent whole ones."""
+
+# Past this, an event is passed on unfinished rather than held in memory.
+MAX_HELD_BYTES = 16 * 2**20
+
+# Lines end in LF, CRLF or CR, and an empty line ends an event.
+_EMPTY_LINES = (b"\n\n", b"\n\r", b"\r\r")
+
+
+def whole_events_end(data: bytes) -> int:
+    """The length of the longest start of `data` that ends with an empty line."""
+    start = max(data.rfind(pair) for pair in _EMPTY_LINES)
+    if start < 0:
+        return 0
+    return start + 3 if data[start + 1 : start + 3] == b"\r\n" else start + 2
+
+
+class EventSplitter:
+    __slots__ = ("_after_cr", "_held", "torn")
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self._after_cr = False
+        self.torn = False  # part of an unfinished event has been passed on
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the events that `data` completes, and keeps what follows them."""
+        held = self._held
+        if not held and not self.torn and data[-2:] == b"\n\n":
+            self._after_cr = False
+            return data
+        before = bytes(held[-1:])
+        end = max(whole_events_end(before + data) - len(before), 0)
+        if not end and self._after_cr and not held and data[:1] == b"\n":
+            end = 1  # the second half of the CRLF that ended the last event
+        self._after_cr = end == len(data) and data[-1:] == b"\r"
+        if end:
+            self.torn = False
+        elif len(held) + len(data) > MAX_HELD_BYTES:
+            self.torn = True
+            end = len(data) - 1
+        else:
+            held += data
+            return b""
+        whole = bytes(held) + data[:end]
+        self._held = bytearray(data[end:])
+        return whole
+
+    def rest(self) -> bytes:
+        return bytes(self._held)

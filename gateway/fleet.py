@@ -1,0 +1,169 @@
+"""The replicas that this gateway knows, and the model names that they serve."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from yarl import URL
+
+from ..routing.policies import PolicyError, load_policy
+from ..routing.policy import Policy
+from ..routing.replica import Replica, TokenScale
+from ..routing.router import Router
+from ..routing.table import ReplicaEntry, Table
+from .errors import Refusal
+from .upstream import Pool
+
+Card = dict[str, Any]  # one entry of an engine's /v1/models
+
+log = logging.getLogger(__name__)
+
+
+class Backend:
+    """The way to one replica."""
+
+    def __init__(self, entry: ReplicaEntry, key: str | None) -> None:
+        url = URL(entry.url)
+        self.entry = entry
+        self.replica = Replica(entry.id, entry.url, entry.max_requests)
+        self.pool = Pool(url, entry.host)
+        self.cards: list[Card] = []
+        self.base = ""  # its first model name
+        self.problem: str | None = "has not answered yet"  # None while it is in rotation
+        self.check_now = asyncio.Event()
+        named = url.with_host(entry.host) if entry.host else url
+        self.headers = {"Host": named.host_port_subcomponent or ""}
+        if key:
+            self.headers["Authorization"] = f"Bearer {key}"
+        self.raw_headers = "".join(f"{k}: {v}\r\n" for k, v in self.headers.items()).encode()
+        self.raw_prefix = url.raw_path.rstrip("/").encode()
+        self.raw_id = entry.id.encode()
+
+
+class Model:
+    """One name that clients can ask for."""
+
+    def __init__(self, name: str, base: str, card: Card, policy: Policy) -> None:
+        self.name = name
+        self.base = base  # adapters and aliases share their base model's queue
+        self.card = card
+        self.policy = policy
+        self.is_adapter = bool(card.get("parent"))
+        self.serving: list[Replica] = []
+        self.problems: list[str] = []
+
+    def unavailable(self) -> Refusal:
+        reasons = "; ".join(self.problems[:8]) or "it has no replica"
+        message = f"No replica of the model {self.name} can serve now: {reasons}"
+        return Refusal(503, "model_unavailable", message, headers={"Retry-After": "1"})
+
+
+class Fleet:
+    def __init__(self, router: Router, key_for: Callable[[ReplicaEntry], str | None]) -> None:
+        self.backends: dict[str, Backend] = {}  # by URL
+        self.models: dict[str, Model] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._router = router
+        self._key_for = key_for
+        self._table = Table()
+        self._policies: dict[tuple[str, str], Policy] = {}
+        self._scales: dict[str, TokenScale] = {}
+        self._created = int(time.time())
+
+    @property
+    def ready(self) -> bool:
+        return any(model.serving for model in self.models.values())
+
+    def apply(self, table: Table) -> None:
+        self._table = table
+        wanted = {entry.url: entry for entry in table.replicas}
+        for url, backend in list(self.backends.items()):
+            if url not in wanted or wanted[url].id != backend.entry.id:
+                del self.backends[url], self._router.replicas[url]
+                backend.pool.close()
+        for url, entry in wanted.items():
+            if url not in self.backends:
+                self.backends[url] = Backend(entry, self._key_for(entry))
+                self._router.replicas[url] = self.backends[url].replica
+            self.backends[url].entry = entry
+            self.backends[url].replica.max_requests = entry.max_requests
+        self._rebuild()
+
+    def mark_up(self, backend: Backend, cards: list[Card]) -> None:
+        if backend.problem or _names(cards) != _names(backend.cards):
+            log.info("%s serves %s", backend.entry.id, ", ".join(_names(cards)))
+            backend.problem, backend.cards = None, cards
+            self._rebuild()
+
+    def mark_down(self, backend: Backend, problem: str, *, cache_lost: bool = False) -> None:
+        if cache_lost:
+            backend.replica.index.forget()
+        if backend.problem != problem:
+            log.warning("%s %s", backend.entry.id, problem)
+            backend.problem = problem
+            self._rebuild()
+
+    def find(self, name: str | None) -> Model:
+        if name is not None and (model := self.models.get(name)):
+            return model
+        if not self.models:
+            problems = [f"{b.entry.id} {b.problem}" for b in self.backends.values()]
+            reasons = "; ".join(problems[:8]) or "the gateway knows no replica yet"
+            message = f"No model can be served now: {reasons}"
+            raise Refusal(503, "model_unavailable", message, headers={"Retry-After": "1"})
+        known = ", ".join(self.models)
+        if name is not None:
+            message = f"The model `{name[:200]}` does not exist. The models here are: {known}."
+            raise Refusal(404, "model_not_found", message, param="model")
+        bases = {model.base for model in self.models.values()}
+        if len(bases) > 1:
+            raise Refusal(400, "model_required", f"Set `model` to one of: {known}.", param="model")
+        return self.models[bases.pop()]
+
+    def _rebuild(self) -> None:
+        models: dict[str, Model] = {}
+        for backend in self.backends.values():
+            if not backend.cards:
+                continue
+            base = next((c for c in backend.cards if not c.get("parent")), backend.cards[0])["id"]
+            backend.base = base
+            backend.replica.scale = self._scales.setdefault(base, TokenScale())
+            for card in backend.cards:
+                if card["id"] not in models:
+                    models[card["id"]] = self._model(card, base)
+                if backend.problem:
+                    models[card["id"]].problems.append(f"{backend.entry.id} {backend.problem}")
+                else:
+                    models[card["id"]].serving.append(backend.replica)
+        for entry in self._table.models:
+            if entry.name not in models:
+                models[entry.name] = self._model({"id": entry.name}, entry.name)
+            if entry.reason:
+                models[entry.name].problems.append(entry.reason)
+        self.models = models
+        self.on_change()
+
+    def _model(self, card: Card, base: str) -> Model:
+        card = {**card, "object": "model"}
+        if not isinstance(card.get("created"), int):
+            card["created"] = self._created
+        if not isinstance(card.get("owned_by"), str):
+            card["owned_by"] = "warmgate"
+        return Model(card["id"], base, card, self._policy(base))
+
+    def _policy(self, base: str) -> Policy:
+        own = next((entry.policy for entry in self._table.models if entry.name == base), None)
+        key = base, own or self._table.routing.policy
+        if key not in self._policies:
+            try:
+                self._policies[key] = load_policy(key[1])
+            except PolicyError as error:
+                log.error("%s is routed by `prefix` instead: %s", base, error)
+                self._policies[key] = load_policy("prefix")
+        return self._policies[key]
+
+
+def _names(cards: Iterable[Card]) -> list[str]:
+    return [card["id"] for card in cards]

@@ -1,0 +1,89 @@
+"""Which headers cross the gateway, in each direction."""
+
+from collections.abc import Iterable
+
+RawHeaders = Iterable[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = frozenset(
+    {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"te", b"trailer"}
+    | {b"proxy-authorization", b"transfer-encoding", b"upgrade", b"http2-settings"}
+)
+_NOT_TO_ENGINE = _HOP_BY_HOP | {
+    # Written anew for the engine.
+    b"host",
+    b"content-length",
+    b"content-encoding",
+    b"expect",
+    b"x-request-id",
+    # The client's secrets.
+    b"authorization",
+    b"x-api-key",
+    b"api-key",
+    # Events cannot be told apart in a packed stream.
+    b"accept-encoding",
+    # CORS is the gateway's to answer, and vLLM would allow every origin.
+    b"origin",
+}
+_NOT_TO_CLIENT = _HOP_BY_HOP | {
+    b"x-request-id",
+    b"x-warmgate-replica",
+    b"x-accel-buffering",
+    b"access-control-allow-origin",
+    b"access-control-allow-credentials",
+    b"access-control-expose-headers",
+}
+
+
+def tolerate(data: bytes) -> bytes:
+    """Mends two slips at the start of a request that vLLM's server forgives and aiohttp does not:
+    no Host, and a repeated Content-Type or User-Agent. Neither changes where a request ends."""
+    end = data.find(b"\r\n\r\n", 0, 8192)
+    if end < 0:
+        return data
+    head = data[:end].lower()
+    has_host = b"\nhost:" in head
+    if has_host and head.count(b"\ncontent-type:") < 2 and head.count(b"\nuser-agent:") < 2:
+        return data
+    first, *lines = data[:end].split(b"\r\n")
+    if not (first.startswith((b"POST /", b"GET /")) and first.endswith(b" HTTP/1.1")):
+        return data
+    kept, seen = [first] if has_host else [first, b"Host: gateway"], set()
+    for line in lines:
+        name = line.partition(b":")[0].lower()
+        if name not in seen or name not in (b"content-type", b"user-agent") or b"\n" in line:
+            kept.append(line)
+        seen.add(name)
+    return b"\r\n".join(kept) + data[end:]
+
+
+def to_engine(headers: RawHeaders) -> bytes:
+    return _without(headers, _NOT_TO_ENGINE)
+
+
+def to_client(headers: RawHeaders) -> bytes:
+    return _without(headers, _NOT_TO_CLIENT)
+
+
+def _without(headers: RawHeaders, dropped: frozenset[bytes]) -> bytes:
+    lines = []
+    for name, value in headers:
+        lower = name.lower()
+        if lower not in dropped:
+            lines.append(b"%b: %b\r\n" % (name, value))
+        elif lower == b"connection":
+            # It names further headers that are meant for this hop only.
+            named = {part.strip() for part in value.lower().split(b",")}
+            named -= {b"close", b"content-length"}
+            if not named <= dropped:
+                return _without(headers, dropped | named)
+    return b"".join(lines)
+
+
+def cors(origin: str | None, allowed: tuple[str, ...]) -> dict[str, str]:
+    if origin is None or not origin.isascii() or not (origin in allowed or "*" in allowed):
+        return {}
+    return {
+        "Access-Control-Allow-Origin": origin,
+        "Access-Control-Expose-Headers": "x-request-id, x-warmgate-replica, retry-after",
+        "Vary": "Origin",
+    }

@@ -1,0 +1,195 @@
+"""Writes an engine's answer to the client, straight from the upstream's `data_received`.
+
+No task wakes and no JSON is parsed for a token.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from http import HTTPStatus
+
+from aiohttp import HttpVersion11, web
+
+from . import headers
+from .client_connection import ClientConnection
+from .events import EventSplitter
+from .upstream import Head, UpstreamConnection
+
+# An answer up to this size is sent only once it is whole, so that a failure can still be retried.
+_HELD_ANSWER_BYTES = 4 * 2**20
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_LAST_EVENT = re.compile(
+    rb"data: ?\[DONE\]|event: ?(message_stop|error|response\.(completed|failed|incomplete))"
+)
+_USAGE_BYTES = 1024
+
+
+class Relayed(web.StreamResponse):
+    """Stands in for an answer that has already been written, past aiohttp."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        self._keep_alive = keep_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        return None
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        return None
+
+
+KEPT_ALIVE, CLOSED = Relayed(True), Relayed(False)
+
+
+class Relay:
+    """One client's answer. Until it is `committed`, another attempt may start it afresh."""
+
+    __slots__ = (
+        *("_before_last", "_chunked", "_client", "_done", "_events", "_head", "_held", "_last"),
+        *("_on_first", "_own_headers", "_transport", "_unframed", "_upstream", "_version"),
+        *("committed", "keep_alive", "status", "writes"),
+    )
+
+    def __init__(self, request: web.BaseRequest, client: ClientConnection, closing: bool) -> None:
+        if client.transport is None:
+            raise ConnectionResetError
+        self.committed = False
+        self.keep_alive = request.keep_alive and not closing
+        self.status = 0
+        self.writes = 0
+        self._client = client
+        self._transport = client.transport
+        self._version = request.version
+        self._upstream: UpstreamConnection | None = None
+        self._last = self._before_last = b""
+
+    def start(
+        self,
+        upstream: UpstreamConnection,
+        request: list[bytes],
+        own_headers: bytes,
+        on_first: Callable[[], None],
+    ) -> asyncio.Future[bool]:
+        """The future says whether the answer came whole."""
+        self._done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._own_headers = own_headers
+        self._on_first = on_first
+        self._events: EventSplitter | None = None
+        self._held: list[bytes] | None = None
+        self._unframed = False
+        self._upstream = upstream
+        self._client.source = self
+        upstream.send(request, self)
+        if self._client.writing_paused:
+            self.pause()
+        return self._done
+
+    def stop(self) -> None:
+        self._client.source = None
+        if self._upstream:
+            self._upstream.abort()
+            self._upstream = None
+        del self._on_first  # it refers back to our owner
+
+    def pause(self) -> None:
+        if self._upstream and not self._upstream.transport.is_closing():
+            self._upstream.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._upstream and not self._upstream.transport.is_closing():
+            self._upstream.transport.resume_reading()
+
+    def on_head(self, head: Head) -> None:
+        self.status = status = head.status
+        self._unframed = head.length is None and not head.chunked
+        own, passed = self._own_headers, head.headers
+        self._chunked = False
+        if head.is_event_stream:
+            self._events = EventSplitter()
+            own += b"X-Accel-Buffering: no\r\n"
+            if head.length is not None:  # an error event would not fit
+                passed = [pair for pair in passed if pair[0].lower() != b"content-length"]
+        if head.length is None or head.is_event_stream:
+            if self._version >= HttpVersion11:
+                self._chunked = True
+                own += b"Transfer-Encoding: chunked\r\n"
+            else:
+                self.keep_alive = False
+        elif head.length <= _HELD_ANSWER_BYTES:
+            self._held = []
+        if not self.keep_alive:
+            own += b"Connection: close\r\n"
+        elif self._version < HttpVersion11:
+            own += b"Connection: keep-alive\r\n"
+        phrase = _PHRASES.get(status, b"")
+        self._head = b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
+            status,
+            phrase,
+            headers.to_client(passed),
+            own,
+        )
+        if self._held is None:
+            self.committed = True
+            self._write(self._head)
+
+    def on_data(self, data: bytes, last: bool) -> None:
+        if last:
+            self._upstream = None  # it is back in its pool, and not ours to pause
+        if self._events is not None:
+            if data:
+                data = self._events.feed(data)
+            if last:
+                data += self._events.rest()
+        elif self._held is not None:
+            self._held.append(data)
+            if last:
+                self.committed = True
+                self._last = b"".join(self._held)
+                self._write(self._head + self._last)
+                self._end(True)
+            return
+        if data:
+            self._before_last, self._last = self._last, data
+            if self._chunked:
+                data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
+            if not self._transport.is_closing():
+                self._transport.write(data)
+            self.writes += 1
+            if self.writes == 1:
+                self._on_first()
+        elif last and self._chunked:
+            self._write(b"0\r\n\r\n")
+        if last:
+            self._end(True)
+
+    def on_close(self) -> None:
+        self._upstream = None
+        if self._events is None:
+            whole = self._unframed
+        else:
+            whole = _LAST_EVENT.search(self._last + self._events.rest()) is not None
+        if whole:
+            self.on_data(b"", True)
+        else:
+            self._end(False)
+
+    def break_off(self, error_event: bytes) -> None:
+        """Ends a committed answer so that no client can take it for a whole one."""
+        if self._events is None or self._events.torn:
+            self.keep_alive = False
+            self._transport.abort()
+        elif self._chunked:
+            self._write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(error_event), error_event))
+        else:
+            self._write(error_event)
+
+    def tail(self) -> bytes:
+        """The answer's end, where `usage` stands."""
+        return self._before_last[-_USAGE_BYTES:] + self._last[-_USAGE_BYTES:]
+
+    def _write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _end(self, whole: bool) -> None:
+        if not self._done.done():
+            self._done.set_result(whole)

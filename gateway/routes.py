@@ -1,0 +1,37 @@
+"""The allow-list: the only routes that are ever forwarded to an engine."""
+
+from typing import NamedTuple
+
+
+class Route(NamedTuple):
+    path: str
+    dialect: str = "openai"  # the shape of its errors and events
+    upload: bool = False  # the body is a form, not JSON
+    computes: bool = True  # False: the engine only tokenizes, and caches nothing
+
+
+FORWARDED = {
+    route.path: route
+    for route in [
+        Route("/v1/chat/completions"),
+        Route("/v1/chat/completions/batch"),
+        Route("/v1/completions"),
+        Route("/v1/responses", dialect="responses"),
+        Route("/v1/messages", dialect="anthropic"),
+        Route("/v1/messages/count_tokens", dialect="anthropic", computes=False),
+        Route("/v1/embeddings"),
+        Route("/v2/embed"),
+        Route("/pooling"),
+        Route("/classify"),
+        Route("/score"),
+        Route("/v1/score"),
+        Route("/generative_scoring"),
+        Route("/rerank"),
+        Route("/v1/rerank"),
+        Route("/v2/rerank"),
+        Route("/v1/audio/transcriptions", upload=True),
+        Route("/v1/audio/translations", upload=True),
+        Route("/tokenize", computes=False),
+        Route("/detokenize", computes=False),
+    ]
+}

@@ -1,0 +1,92 @@
+"""A gateway as a process: listening, background work, signals, and a clean end."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import aiohttp
+import uvloop
+from aiohttp import web
+
+from ..routing.table import ReplicaEntry
+from .app import Gateway
+from .client_connection import ClientConnection
+from .keys import Keys
+
+DRAIN_SECONDS = 30.0
+
+UpstreamKey = Callable[[ReplicaEntry], str | None]
+TableSource = Callable[[Gateway, aiohttp.ClientSession], Coroutine[Any, Any, None]]
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    listener: socket.socket, keys: Keys, upstream_key: UpstreamKey, source: TableSource
+) -> AsyncIterator[Gateway]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+    ) as session:
+        gateway = Gateway(keys, session, upstream_key)
+        # Cancelling the handler is how a client that hangs up frees its replica.
+        http = web.Server(gateway.handle, handler_cancellation=True)
+        chores = [
+            asyncio.create_task(chore)
+            for chore in (
+                source(gateway, session),
+                keys.follow_file(),
+                gateway.peers.keep_alive(),
+                gateway.metrics.measure_lag(),
+            )
+        ]
+        server = await asyncio.get_running_loop().create_server(
+            lambda: ClientConnection(http, gateway.limits, gateway.count_refusal),
+            sock=listener,
+            backlog=socket.SOMAXCONN,
+        )
+        try:
+            yield gateway
+        finally:
+            server.close()
+            for chore in chores:
+                chore.cancel()
+            gateway.close()
+            http.pre_shutdown()
+            await http.shutdown(0.1)
+
+
+def run(
+    listener: socket.socket, keys: Keys, upstream_key: UpstreamKey, source: TableSource
+) -> None:
+    # Each stream takes two descriptors, and the usual soft limit is 1,024.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Requests leave few cycles, and a full collection stalls every stream.
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 10)
+    uvloop.run(_until_signalled(listener, keys, upstream_key, source))
+
+
+async def _until_signalled(
+    listener: socket.socket, keys: Keys, upstream_key: UpstreamKey, source: TableSource
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(listener, keys, upstream_key, source) as gateway:
+        await stop.wait()
+        stop.clear()
+        gateway.draining = True
+        if gateway.running:
+            log.info("Finishing %d requests. Signal again to stop now.", gateway.running)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while gateway.running and time.monotonic() < deadline and not stop.is_set():
+            await asyncio.sleep(0.05)

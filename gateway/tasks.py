@@ -1,0 +1,31 @@
+"""One background task for each member of a set that changes."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+log = logging.getLogger(__name__)
+
+
+class KeyedTasks(Generic[Key]):
+    def __init__(self, work: Callable[[Key], Coroutine[Any, Any, None]]) -> None:
+        self._work = work
+        self._tasks: dict[Key, asyncio.Task[None]] = {}
+
+    def keep(self, keys: Iterable[Key]) -> None:
+        wanted = set(keys)
+        for key in self._tasks.keys() - wanted:
+            self._tasks.pop(key).cancel()
+        for key in wanted - self._tasks.keys():
+            self._tasks[key] = asyncio.create_task(self._persist(key))
+
+    async def _persist(self, key: Key) -> None:
+        while True:
+            try:
+                return await self._work(key)
+            except Exception:
+                log.exception("A background task failed, and starts again")
+                await asyncio.sleep(1)

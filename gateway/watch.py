@@ -1,0 +1,136 @@
+"""Checks each replica: whether it is up, which names it serves, and what its metrics say."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable
+
+import aiohttp
+import orjson
+
+from ..routing.router import Router
+from .engine_metrics import read_metrics
+from .fleet import Backend, Card, Fleet
+from .upstream import tls_context
+
+CHECK_SECONDS = 1.0
+_RECHECK_SECONDS = 0.25
+_MODELS_SECONDS = 3.0
+# A scrape costs an engine 10 to 25 ms. A peer's reading puts ours off, so many gateways ask no
+# more often than one.
+_METRICS_SECONDS = 2.0
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_TIMEOUTS_TO_EJECT = 3  # a busy engine may miss one
+_MAX_PAGE_BYTES = 8 * 2**20
+
+
+class _Unwell(Exception):
+    pass
+
+
+def describe_failure(error: Exception) -> tuple[str, bool]:
+    """What went wrong with a connection, and whether that means that the engine is gone."""
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = error.certificate_error
+    if isinstance(cause, ConnectionRefusedError):
+        return "refuses connections", True
+    if isinstance(cause, TimeoutError):
+        return "does not answer", False
+    if verdict := getattr(cause, "verify_message", None):
+        return f"has a certificate that is not trusted ({verdict}); see SSL_CERT_FILE", False
+    return f"cannot be reached ({getattr(cause, 'strerror', None) or type(cause).__name__})", False
+
+
+class Watcher:
+    def __init__(
+        self,
+        fleet: Fleet,
+        router: Router,
+        session: aiohttp.ClientSession,
+        on_reading: Callable[[], None],
+    ) -> None:
+        self._fleet = fleet
+        self._router = router
+        self._session = session
+        self._on_reading = on_reading
+
+    async def watch(self, backend: Backend) -> None:
+        timeouts, models_due = 0, 0.0
+        while True:
+            urgent = backend.check_now.is_set() or backend.problem is not None
+            backend.check_now.clear()
+            try:
+                await self._check_health(backend)
+                cards = backend.cards
+                if urgent or time.monotonic() >= models_due:
+                    cards = await self._read_cards(backend)
+                    models_due = time.monotonic() + _MODELS_SECONDS
+                age = time.monotonic() - backend.replica.read_at
+                if urgent or age >= _METRICS_SECONDS * random.uniform(0.8, 1.5):
+                    await self._read_metrics(backend, cards)
+                self._fleet.mark_up(backend, cards)
+                timeouts = 0
+            except _Unwell as problem:
+                self._fleet.mark_down(backend, str(problem))
+            except (aiohttp.ClientError, OSError) as error:
+                timeouts += 1
+                unsure = isinstance(error, TimeoutError | aiohttp.ServerDisconnectedError)
+                if not unsure or backend.problem or timeouts >= _TIMEOUTS_TO_EJECT:
+                    problem_text, gone = describe_failure(error)
+                    self._fleet.mark_down(backend, problem_text, cache_lost=gone)
+            backend.pool.prune()
+            await asyncio.sleep(_RECHECK_SECONDS)
+            if not backend.problem:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.5, 1)):
+                        await backend.check_now.wait()
+
+    async def _check_health(self, backend: Backend) -> None:
+        status, _ = await self._get(backend, "/health")
+        if status >= 500:  # a server without this route is judged by its list of models
+            raise _Unwell(f"answers {status} on /health")
+
+    async def _read_cards(self, backend: Backend) -> list[Card]:
+        status, page = await self._get(backend, "/v1/models")
+        if status in (401, 403):
+            raise _Unwell("does not accept our key; see WARMGATE_UPSTREAM_KEYS")
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            cards = [card for card in orjson.loads(page)["data"] if isinstance(card["id"], str)]
+            if cards:
+                return cards
+        if backend.problem is None and status != 200:
+            return backend.cards
+        raise _Unwell(f"lists no model: /v1/models answers {status}")
+
+    async def _read_metrics(self, backend: Backend, cards: list[Card]) -> None:
+        replica = backend.replica
+        replica.owned_peak = replica.owned
+        status, page = 0, b""
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            status, page = await self._get(backend, "/metrics")
+        if status != 200:
+            replica.read_at, replica.unowned = time.monotonic(), 0
+        else:
+            longest = cards[0].get("max_model_len")
+            longest = longest if isinstance(longest, int) else 0
+            reading = read_metrics(page.decode(errors="replace"), replica.owned_peak, longest)
+            self._router.take_reading(replica, reading, time.monotonic())
+        self._on_reading()
+
+    async def _get(self, backend: Backend, path: str) -> tuple[int, bytes]:
+        entry = backend.entry
+        secure = entry.url.startswith("https")
+        async with self._session.get(
+            entry.url + path,
+            headers=backend.headers,
+            timeout=_TIMEOUT,
+            allow_redirects=False,
+            ssl=tls_context() if secure else True,
+            server_hostname=entry.host if secure else None,
+        ) as reply:
+            page = bytearray()
+            while len(page) < _MAX_PAGE_BYTES and (piece := await reply.content.readany()):
+                page += piece
+            return reply.status, bytes(page)

@@ -1,0 +1,37 @@
+"""The interface between the router and a policy."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Request(Struct, frozen=True, gc=False):
+    """A request that needs a replica. All token counts are estimates."""
+
+    prompt_tokens: float
+    conversation: int
+    """A 64-bit hash that is the same for every turn of a conversation, on every gateway."""
+    unseen_tokens: float = 0.0
+    """Tokens of earlier turns that may have passed through gateways which we cannot hear."""
+
+
+class Candidate(Struct, frozen=True, gc=False):
+    """A replica that has room for the request. Its load is that of all gateways together."""
+
+    id: str
+    cached_tokens: float
+    """How much of this prompt its cache holds."""
+    requests: int
+    queued_tokens: float
+    """Prefill that it has yet to do."""
+    context_tokens: float
+    """The prompts of its requests, added up."""
+    tokens_per_second: float
+    """Its prefill speed, as measured."""
+
+
+class Policy(Protocol):
+    def choose(self, request: Request, candidates: Sequence[Candidate]) -> Candidate:
+        """Returns one of `candidates`, of which there is at least one. It must not block."""
+        ...

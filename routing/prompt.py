@@ -1,0 +1,98 @@
+"""A prompt as a chain of block hashes: two prompts share a hash only if they agree up to it.
+
+There is no tokenizer here, so sizes are in bytes of text.
+"""
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest as hash64
+
+# Blocks start small, to tell short prompts apart, and grow, to keep long prompts cheap.
+SMALLEST_BLOCK = 256
+LARGEST_BLOCK = 2048
+# Bounds the work that one request can cause in the index. What lies beyond is one last block.
+MAX_BLOCKS = 2048
+
+
+class Prompt(Struct, frozen=True, gc=False):
+    hashes: list[int]
+    ends: list[int]  # bytes from the prompt's start to the end of each block
+    replies: dict[int, int]  # a reply's first block -> the block after its last
+    conversation: int  # the same for every turn of one conversation
+    history: int  # bytes that an earlier turn of the conversation has sent or generated
+    is_text: bool  # False when sizes are guesses, as for images
+
+    @property
+    def size(self) -> int:
+        return self.ends[-1] if self.ends else 0
+
+    def size_of(self, blocks: int) -> int:
+        return self.ends[blocks - 1] if blocks else 0
+
+    def for_adapter(self, name: str) -> "Prompt":
+        """An adapter shares its base model's replicas, but none of its cache."""
+        salt = hash64(name.encode(errors="surrogatepass"))
+        hashes = [block ^ salt for block in self.hashes]
+        return Prompt(
+            hashes, self.ends, self.replies, self.conversation ^ salt, self.history, self.is_text
+        )
+
+
+NO_PROMPT = Prompt([], [], {}, 0, 0, False)
+
+
+class PromptBuilder:
+    """Where a block ends depends only on what came before it, so prefixes keep their hashes."""
+
+    __slots__ = ("_ends", "_hashes", "_history", "_is_text", "_replies", "_size", "last", "opening")
+
+    def __init__(self, seed: int) -> None:
+        self.last = seed
+        self.opening = 0
+        self._hashes: list[int] = []
+        self._ends: list[int] = []
+        self._replies: dict[int, int] = {}
+        self._size = 0
+        self._history = 0
+        self._is_text = True
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def mix(self, data: bytes) -> None:
+        """Makes every later hash depend on `data`, which takes no room in the cache."""
+        self.last = hash64(data, self.last)
+
+    def add(self, data: bytes, largest: int = LARGEST_BLOCK) -> None:
+        last, size, start, length = self.last, self._size, 0, len(data)
+        while True:
+            step = size >> 1
+            step = largest if step > largest else SMALLEST_BLOCK if step < SMALLEST_BLOCK else step
+            block = data[start : start + step]
+            self.last = last = hash64(block, last)
+            self._size = size = size + len(block)
+            self._hashes.append(last)
+            self._ends.append(size)
+            start += step
+            if start >= length:
+                return
+
+    def add_opaque(self, data: bytes, size: int) -> None:
+        """One block by digest, for content whose bytes say nothing about its tokens."""
+        self.mix(data)
+        self._size += size
+        self._is_text = False
+        self._hashes.append(self.last)
+        self._ends.append(self._size)
+
+    def end_reply(self, first_block: int) -> None:
+        self._replies[first_block] = len(self._hashes)
+        self._history = self._size
+
+    def build(self) -> Prompt:
+        hashes, ends, replies = self._hashes, self._ends, self._replies
+        if len(hashes) > MAX_BLOCKS:
+            del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
+            replies = {first: end for first, end in replies.items() if end < MAX_BLOCKS}
+        return Prompt(
+            hashes, ends, replies, self.opening or self.last, self._history, self._is_text
+        )

@@ -1,0 +1,135 @@
+"""What is known of one replica: its cache, and its load from all gateways together."""
+
+from msgspec import Struct
+
+from .cache_index import CacheIndex
+from .prefill import PrefillQueue
+from .prompt import Prompt
+
+# For an engine that does not report its cache. It sizes the index, and never makes a replica full.
+ASSUMED_CACHE_TOKENS = 1_000_000
+
+
+class TokenScale:
+    """A model's bytes per token, learned from the `usage` in its answers."""
+
+    __slots__ = ("_bytes", "_tokens", "bytes_per_token")
+
+    def __init__(self) -> None:
+        self.bytes_per_token = 4.0
+        self._bytes, self._tokens = 1024.0, 256.0
+
+    def learn(self, size: int, tokens: int) -> None:
+        # Outside these bounds the prompt was cut short, or is mostly the template's text.
+        if tokens <= size <= 16 * tokens:
+            self._bytes = self._bytes * 0.98 + size
+            self._tokens = self._tokens * 0.98 + tokens
+            self.bytes_per_token = self._bytes / self._tokens
+
+
+class Reading(Struct, frozen=True, array_like=True):
+    """What an engine's metrics said. Peers share these, so that an engine is asked seldom."""
+
+    cache_tokens: int = 0  # 0: not reported
+    caches_prefixes: bool = True
+    started: float = 0.0  # changes when the engine restarts; 0: not reported
+    prompt_tokens: float = 0.0  # a total, so it falls when the engine restarts
+    unowned: int = 0  # requests at the engine that no gateway accounts for
+
+
+class Flight:
+    """One request at one replica."""
+
+    __slots__ = ("cached", "computed", "ends", "hashes", "number", "replica", "streamed")
+
+    def __init__(
+        self,
+        number: int,
+        replica: "Replica",
+        hashes: list[int],
+        ends: list[int],
+        cached: int,
+        streamed: bool,
+    ) -> None:
+        self.number = number
+        self.replica = replica
+        self.hashes = hashes
+        self.ends = ends
+        self.cached = cached  # blocks that were expected in the cache
+        self.streamed = streamed
+        self.computed = False
+
+    @property
+    def size(self) -> int:
+        return self.ends[-1] if self.ends else 0
+
+
+class Replica:
+    def __init__(self, id: str, url: str, max_requests: int) -> None:
+        self.id = id
+        self.url = url  # what peers know it by
+        self.max_requests = max_requests
+        self.scale = TokenScale()
+        self.index = CacheIndex()
+        self.prefill = PrefillQueue()
+        self.reading = Reading()
+        self.read_at = float("-inf")
+        self.owned = 0
+        self.owned_peak = 0  # since the engine was last asked
+        self.unowned = 0
+        self.context_bytes = 0
+        self.claims: dict[str, float] = {}  # peer -> since when a request waits there for this
+
+    @property
+    def requests(self) -> int:
+        return self.owned + self.unowned
+
+    def has_room(self, prompt: Prompt) -> bool:
+        requests = self.owned + self.unowned
+        if requests >= self.max_requests:
+            return False
+        if not self.owned or not self.reading.cache_tokens:
+            return True
+        free = self.reading.cache_tokens * self.scale.bytes_per_token - self.index.pinned_bytes
+        return prompt.size <= free or self.index.unpinned_bytes(prompt) <= free
+
+    def begin(self, flight: Flight, now: float) -> None:
+        self.owned += 1
+        if self.owned > self.owned_peak:
+            self.owned_peak = self.owned
+        size = flight.size
+        self.context_bytes += size
+        cached = flight.ends[flight.cached - 1] if flight.cached else 0
+        self.prefill.add(flight, size - cached, flight.streamed, now)
+        self.index.pin(flight.hashes, flight.ends)
+        self.trim()
+
+    def first_token(self, flight: Flight, now: float) -> None:
+        flight.computed = True
+        self.prefill.first_token(flight, now)
+
+    def end(self, flight: Flight, reply_bytes: int, now: float) -> None:
+        """A reply of no bytes means that the request failed or was given up."""
+        self.owned -= 1
+        self.context_bytes -= flight.size
+        self.prefill.discard(flight, now)
+        computed = len(flight.hashes) if reply_bytes or flight.computed else flight.cached
+        if not self.reading.caches_prefixes:
+            computed = reply_bytes = 0
+        self.index.unpin(flight.hashes, flight.ends, computed, reply_bytes)
+        self.trim()
+
+    def trim(self) -> None:
+        tokens = self.reading.cache_tokens or ASSUMED_CACHE_TOKENS
+        self.index.evict(tokens * self.scale.bytes_per_token)
+
+    def take_reading(self, reading: Reading, now: float) -> None:
+        before = self.reading
+        # Two readings can cross on their way, so a small fall in the total proves nothing.
+        fell = reading.prompt_tokens < before.prompt_tokens / 2
+        if fell or (before.started and reading.started != before.started):
+            self.index.forget()
+        # An engine's gauges lag, so only load that is there twice in a row counts.
+        self.unowned = min(before.unowned, reading.unowned)
+        self.reading, self.read_at = reading, now
+        self.trim()

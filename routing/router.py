@@ -1,0 +1,144 @@
+"""One gateway's view of all replicas, kept from its own requests and from its peers' messages.
+
+Every gateway applies the same three events per request (began, first token, ended), whoever
+dispatched it. That is why many gateways decide as one would.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from .peer_messages import Began, Cached, Ended, FirstToken, Message, Read, Waiting
+from .policy import Candidate, Policy, Request
+from .prompt import Prompt
+from .replica import Flight, Reading, Replica
+
+_SNAPSHOT_SLICE = 1024
+
+
+class Router:
+    def __init__(self) -> None:
+        self.replicas: dict[str, Replica] = {}  # by URL
+        self.publish: Callable[[Message], None] | None = None  # None while nobody listens
+        self.unheard_share = 0.0  # of all gateways, those whose requests we do not learn of
+        self.flights: dict[int, Flight] = {}  # this gateway's own
+        self._peer_flights: dict[str, dict[int, Flight]] = {}
+        self._count = 0
+
+    def dispatch(
+        self,
+        prompt: Prompt,
+        streamed: bool,
+        replicas: Sequence[Replica],
+        policy: Policy,
+        now: float,
+    ) -> tuple[Flight, list[Candidate]]:
+        """Picks one of `replicas` and books the request there. Also returns what was weighed."""
+        per_byte = 1 / replicas[0].scale.bytes_per_token
+        ends = prompt.ends
+        matches = [replica.index.match(prompt) for replica in replicas]
+        candidates = [
+            Candidate(
+                replica.id,
+                ends[blocks - 1] * per_byte if blocks else 0.0,
+                replica.owned + replica.unowned,
+                replica.prefill.backlog(now) * per_byte,
+                replica.context_bytes * per_byte,
+                replica.prefill.speed * per_byte,
+            )
+            for replica, blocks in zip(replicas, matches, strict=True)
+        ]
+        request = Request(
+            prompt.size * per_byte,
+            prompt.conversation,
+            prompt.history * per_byte * self.unheard_share,
+        )
+        chosen = candidates.index(policy.choose(request, candidates))
+        self._count += 1
+        replica = replicas[chosen]
+        flight = Flight(self._count, replica, prompt.hashes, ends, matches[chosen], streamed)
+        self.flights[flight.number] = flight
+        replica.begin(flight, now)
+        if self.publish:
+            self.publish(_began(flight))
+        return flight, candidates
+
+    def first_token(self, flight: Flight, now: float) -> None:
+        flight.replica.first_token(flight, now)
+        if self.publish:
+            self.publish(FirstToken(flight.number))
+
+    def release(self, flight: Flight, reply_bytes: int, now: float) -> None:
+        del self.flights[flight.number]
+        flight.replica.end(flight, reply_bytes, now)
+        if self.publish:
+            self.publish(Ended(flight.number, reply_bytes))
+
+    def take_reading(self, replica: Replica, reading: Reading, now: float) -> None:
+        replica.take_reading(reading, now)
+        if self.publish:
+            self.publish(Read(replica.url, reading))
+
+    def hear(self, peer: str, message: Message, now: float) -> None:
+        """Messages on replicas or requests that we do not know are dropped: tables can differ."""
+        flights = self._peer_flights.setdefault(peer, {})
+        match message:
+            case Began() if message.replica in self.replicas and message.number not in flights:
+                flights[message.number] = flight = Flight(
+                    message.number,
+                    self.replicas[message.replica],
+                    message.hashes,
+                    message.ends,
+                    message.cached,
+                    message.streamed,
+                )
+                flight.replica.begin(flight, now)
+            case FirstToken() if message.number in flights:
+                flight = flights[message.number]
+                flight.replica.first_token(flight, now)
+            case Ended() if message.number in flights:
+                flight = flights.pop(message.number)
+                flight.replica.end(flight, message.reply_bytes, now)
+            case Waiting():
+                for url, replica in self.replicas.items():
+                    if url in message.seconds:
+                        replica.claims[peer] = now - message.seconds[url]
+                    else:
+                        replica.claims.pop(peer, None)
+            case Read() if message.replica in self.replicas:
+                self.replicas[message.replica].take_reading(message.reading, now)
+            case Cached() if message.replica in self.replicas:
+                replica = self.replicas[message.replica]
+                replica.index.add_older(zip(message.hashes, message.sizes, strict=False))
+                replica.trim()
+
+    def drop_peer(self, peer: str, now: float) -> None:
+        """Its load and its claims go. What its requests left in the caches stays."""
+        for flight in self._peer_flights.pop(peer, {}).values():
+            flight.replica.end(flight, 0, now)
+        for replica in self.replicas.values():
+            replica.claims.pop(peer, None)
+
+    def running(self) -> Iterator[Message]:
+        """Our own requests, for a peer that has just connected."""
+        for flight in self.flights.values():
+            yield _began(flight)
+            if flight.computed:
+                yield FirstToken(flight.number)
+
+    def snapshot(self) -> Iterator[Message]:
+        """All caches, in slices. Other work may go on between two slices."""
+        for replica in list(self.replicas.values()):
+            hashes, sizes = replica.index.newest_first()
+            for start in range(0, len(hashes), _SNAPSHOT_SLICE):
+                end = start + _SNAPSHOT_SLICE
+                yield Cached(replica.url, hashes[start:end], sizes[start:end])
+
+
+def _began(flight: Flight) -> Began:
+    return Began(
+        flight.number,
+        flight.replica.url,
+        flight.hashes,
+        flight.ends,
+        flight.cached,
+        flight.streamed,
+    )

@@ -1,0 +1,69 @@
+"""What the controller tells gateways, and what they report back.
+
+Readers ignore fields that they do not know, so a new field needs no new protocol name.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+CONTROL_PROTOCOL = "warmgate.control.v1"
+CONTROL_PATH = "/gateway"
+DEFAULT_MAX_REQUESTS = 256
+MIB = 2**20
+
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class Limits(Struct, frozen=True):
+    body_bytes: Count = 64 * MIB
+    header_bytes: Annotated[int, Meta(ge=1024, le=16 * MIB)] = 64 * 1024
+    nesting: Annotated[int, Meta(ge=4, le=500)] = 128
+    send_seconds: Seconds = 60.0
+    read_seconds: Seconds = 300.0
+    buffered_bytes: Count = 1024 * MIB
+    queue_requests: Annotated[int, Meta(ge=0)] = 1024
+    queue_seconds: Seconds = 60.0
+
+
+class GatewaySettings(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    cors_origins: tuple[str, ...] = ()
+    access_log: str | None = None
+    limits: Limits = field(default_factory=Limits)
+
+
+class RoutingSettings(Struct, frozen=True):
+    policy: str = "prefix"
+
+
+class ReplicaEntry(Struct, frozen=True):
+    id: str
+    url: str
+    max_requests: int = DEFAULT_MAX_REQUESTS
+    host: str | None = None  # the DNS name behind `url`, for the Host header and for TLS
+
+
+class ModelEntry(Struct, frozen=True):
+    name: str
+    reason: str = ""  # why no replica serves it
+    policy: str | None = None
+
+
+class Table(Struct, frozen=True):
+    gateway: GatewaySettings = field(default_factory=GatewaySettings)
+    routing: RoutingSettings = field(default_factory=RoutingSettings)
+    models: tuple[ModelEntry, ...] = ()
+    replicas: tuple[ReplicaEntry, ...] = ()
+    peers: tuple[str, ...] = ()
+
+
+class GatewayReport(Struct, frozen=True):
+    host: str
+    port: int
+    pid: int
+    ready: bool
+    serving: tuple[str, ...]  # ids of the replicas that it can reach

@@ -1,0 +1,33 @@
+"""Secrets as they are written down and compared, the same way in every process."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable
+
+CLUSTER_TOKEN_VARIABLE = "WARMGATE_CLUSTER_TOKEN"
+
+
+def split_secrets(text: str) -> list[str]:
+    """Secrets are separated by commas or lines. A line that starts with # is a comment."""
+    lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
+    return [secret for line in lines for part in line.split(",") if (secret := part.strip())]
+
+
+def bearer(authorization: str) -> str:
+    scheme, _, secret = authorization.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).digest()
+
+
+class SecretSet:
+    """Compares digests, and always all of them, so that time reveals neither text nor length."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._digests = [_digest(secret) for secret in secrets]
+
+    def accepts(self, offered: str) -> bool:
+        digest = _digest(offered)
+        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0

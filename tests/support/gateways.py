@@ -1,0 +1,168 @@
+"""Real gateways on real sockets, inside the test's own event loop."""
+
+import asyncio
+import contextlib
+import json
+import socket
+
+import aiohttp
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.upstreams import Upstream
+from tests.support.waiting import until
+from warmgate.gateway import watch
+from warmgate.gateway.discovery import Discovery, parse_url
+from warmgate.gateway.keys import Keys
+from warmgate.gateway.server import serving
+from warmgate.routing.table import GatewaySettings, Limits, RoutingSettings, Table
+
+CHAT = "/v1/chat/completions"
+JSON = {"Content-Type": "application/json"}
+TOKEN = {"WARMGATE_CLUSTER_TOKEN": "cluster-secret"}
+
+
+def chat(*texts, model="m", **fields):
+    """A system prompt, then user and assistant in turn. One text alone is the user's."""
+    roles = ["user"] if len(texts) < 2 else ["system", *["user", "assistant"] * len(texts)]
+    messages = [{"role": r, "content": t} for r, t in zip(roles, texts or ["hi"], strict=False)]
+    return {"model": model, "messages": messages, **fields}
+
+
+class Running:
+    def __init__(self, inner, port, session, stack):
+        self.inner, self.port, self.session = inner, port, session
+        self.url = f"http://127.0.0.1:{port}"
+        self.stop = stack.aclose
+
+    def open(self, body=None, path=CHAT, headers=None):
+        data = json.dumps(body or chat()).encode() if isinstance(body, dict | None) else body
+        return self.session.post(self.url + path, data=data, headers=JSON | (headers or {}))
+
+    async def post(self, *arguments, **named):
+        return await self._read(self.open(*arguments, **named))
+
+    def later(self, *arguments, **named):
+        return asyncio.ensure_future(self.post(*arguments, **named))
+
+    async def get(self, path, method="GET", **named):
+        return await self._read(self.session.request(method, self.url + path, **named))
+
+    async def _read(self, request):
+        async with request as reply:
+            reply.body = await reply.read()
+            is_error = not reply.ok and reply.content_type == "application/json"
+            reply.error = json.loads(reply.body).get("error") if is_error else None
+            return reply
+
+    async def raw(self, *pieces):
+        """Sends bytes, and returns all that comes back until the gateway closes."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        for piece in pieces:
+            writer.write(piece)
+            await writer.drain()
+        try:
+            return await asyncio.wait_for(reader.read(), 20)
+        finally:
+            writer.close()
+
+    def sdk(self, key="none"):
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    async def metric(self, name, **labels):
+        page = (await self.get("/metrics")).body.decode()
+        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+        wanted = [s for s in samples if s.name == f"warmgate_{name}"]
+        return sum(s.value for s in wanted if labels.items() <= s.labels.items())
+
+    @property
+    def load(self):
+        return sum(replica.owned for replica in self.inner.router.replicas.values())
+
+    @property
+    def queued(self):
+        return sum(map(len, self.inner.admission.queues.values()))
+
+    def is_idle(self):
+        pinned = sum(r.index.pinned_bytes for r in self.inner.router.replicas.values())
+        held = sum(self.inner.admission.buffered.values())
+        return not (self.load or self.queued or self.inner.running or pinned or held)
+
+
+class Rig:
+    def __init__(self, stack, session):
+        self._stack, self._session = stack, session
+        self.gateways = []
+
+    async def upstream(self, host="127.0.0.1", ssl=None, port=0, **options):
+        upstream = Upstream(**options)
+        upstream.port = port
+        self._stack.push_async_callback(upstream.stop)
+        return await upstream.start(host, ssl)
+
+    async def gateway(
+        self,
+        *upstreams,
+        env=None,
+        peers=(),
+        listener=None,
+        max_requests=256,
+        policy="prefix",
+        upstream_keys=(),
+        settings=None,
+        wait=True,
+        **limits,
+    ):
+        listener = listener or socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        table = Table(
+            GatewaySettings(limits=Limits(**limits), **settings or {}), RoutingSettings(policy)
+        )
+        urls = [parse_url(getattr(upstream, "url", upstream)) for upstream in upstreams]
+        discovery = Discovery(table, urls, upstream_keys, list(map(parse_url, peers)), max_requests)
+        stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        inner = await stack.enter_async_context(
+            serving(
+                listener, Keys(env or {}), discovery.key_for, lambda g, _: discovery.follow(g.apply)
+            )
+        )
+        backends = inner.fleet.backends
+        await until(lambda: backends and not (wait and any(b.problem for b in backends.values())))
+        self.gateways.append(running := Running(inner, port, self._session, stack))
+        stack.callback(self.gateways.remove, running)
+        return running
+
+    async def peers(self, count, *upstreams, **options):
+        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+        urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+        group = [
+            await self.gateway(*upstreams, env=TOKEN, peers=urls, listener=listener, **options)
+            for listener in listeners
+        ]
+        await until(lambda: not any(g.inner.router.unheard_share for g in group))
+        return group
+
+
+@pytest.fixture
+async def rig(monkeypatch):
+    """At the end of every test, all load must have been released."""
+    monkeypatch.setattr(watch, "_METRICS_SECONDS", 0.1)
+    async with contextlib.AsyncExitStack() as stack:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), auto_decompress=False
+        )
+        made = Rig(stack, await stack.enter_async_context(session))
+        yield made
+        await session.close()
+        await until(lambda: all(gateway.is_idle() for gateway in made.gateways))
+
+
+@pytest.fixture
+async def engine(rig):
+    return await rig.upstream()
+
+
+@pytest.fixture
+async def gateway(rig, engine):
+    return await rig.gateway(engine)

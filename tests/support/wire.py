@@ -1,0 +1,49 @@
+"""The upstream parser and the relay without sockets, so that a test decides every cut."""
+
+from types import SimpleNamespace
+
+import httptools
+from aiohttp import HttpVersion11
+
+from warmgate.gateway.relay import Relay
+from warmgate.gateway.upstream import UpstreamConnection
+
+
+class _Transport:
+    def __init__(self):
+        self.written, self.closed = b"", False
+
+    def write(self, data):
+        self.written += data
+
+    def writelines(self, pieces):
+        pass
+
+    def abort(self):
+        self.closed = True
+
+    def is_closing(self):
+        return self.closed
+
+    def get_write_buffer_size(self):
+        return 0
+
+
+def read_answer(pieces):
+    """What a client reads, when the engine sends these pieces and then closes."""
+    to_client, to_engine = _Transport(), _Transport()
+    upstream = UpstreamConnection(SimpleNamespace(idle={}, put=lambda _: None))
+    upstream.connection_made(to_engine)
+    request = SimpleNamespace(keep_alive=True, version=HttpVersion11)
+    relay = Relay(request, SimpleNamespace(transport=to_client, writing_paused=False), False)
+    done = relay.start(upstream, [], b"", lambda: None)
+    for piece in pieces:
+        if not to_engine.closed:
+            upstream.data_received(piece)
+    upstream.connection_lost(None)
+    body, ends = [], []
+    callbacks = SimpleNamespace(on_body=body.append, on_message_complete=lambda: ends.append(1))
+    httptools.HttpResponseParser(callbacks).feed_data(to_client.written)
+    assert len(ends) == done.result(), "the client must see an end exactly if the answer was whole"
+    head = to_client.written.partition(b"\r\n\r\n")[0]
+    return SimpleNamespace(whole=done.result(), head=head, body=b"".join(body))
