@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the checkout's root, as `python -m bench.NAME`."""

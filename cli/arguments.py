@@ -1,0 +1,201 @@
+"""The command line of every subcommand."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Parser = argparse.ArgumentParser
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"give a whole number from {least} to {most}")
+        return int(text)
+
+    return convert
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("give a number above 0")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: Parser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"warmgate {version('warmgate')}")
+        parser.exit()
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        prog="warmgate",
+        description="Serve open models behind one OpenAI-compatible URL, on your own machines.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_arguments, summary in (
+        ("serve", _serve, "start models, and a gateway on every node"),
+        ("proxy", _proxy, "run a gateway in front of servers that already run"),
+        ("gateway", _gateway, "run a gateway that follows a controller, as a sidecar"),
+        ("plan", _plan, "show what would run where, or why it does not fit"),
+        ("status", _status, "show nodes and replicas"),
+        ("logs", _logs, "show an engine's output"),
+        ("doctor", _doctor, "check every node, and say what to mend"),
+        ("down", _down, "stop all replicas and gateways"),
+        ("bench", _bench, "replay a workload against OpenAI-compatible URLs"),
+        ("install-vllm", _install, "install the right vLLM for this machine"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(module=name.replace("-", "_"))
+        add_arguments(command)
+    split = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
+    args, unknown = parser.parse_known_args(words[:split])
+    if unknown:
+        hint = ". vLLM's own flags go after --" if args.command == "serve" else ""
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    args.engine_flags = words[split + 1 :]
+    return args
+
+
+def _listening(parser: Parser) -> None:
+    parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", type=_whole(0, 65535), help="(default: 8000)")
+    parser.add_argument(
+        "--no-auth", action="store_true", help="listen beyond loopback without API keys"
+    )
+
+
+def _file(parser: Parser, summary: str, required: bool = False) -> None:
+    parser.add_argument(
+        "-c", "--config", type=Path, metavar="FILE", help=summary, required=required
+    )
+
+
+def _controller(parser: Any) -> None:
+    parser.add_argument("--controller", metavar="URL", help="(default: http://127.0.0.1:8001)")
+
+
+def _ray_address(parser: Any, summary: str) -> None:
+    parser.add_argument("--ray-address", metavar="ADDR", help=f"{summary}: HOST:PORT, or auto")
+
+
+def _json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _serve(parser: Parser) -> None:
+    parser.usage = "warmgate serve (MODEL | -c FILE) [options] [-- VLLM_FLAGS...]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    _file(parser, "the models to serve")
+    parser.add_argument("--replicas", type=_whole(1, 10_000), metavar="N", help="(default: 1)")
+    parser.add_argument("--engine", choices=["vllm", "sim"], help="sim needs no model and no vLLM")
+    _listening(parser)
+    parser.add_argument(
+        "--control-port",
+        type=_whole(1, 65535),
+        metavar="PORT",
+        help="for status, logs and gateways (default: 8001)",
+    )
+    _ray_address(parser, "use a Ray cluster that already runs")
+    parser.add_argument("--no-gateways", action="store_true", help="leave gateways to sidecars")
+
+
+def _proxy(parser: Parser) -> None:
+    many: dict[str, Any] = {"action": "append", "metavar": "URL,URL"}
+    parser.add_argument("--upstream", required=True, help="the servers", **many)
+    parser.add_argument(
+        "--peer", default=[], help="all gateways; this one may be among them", **many
+    )
+    _listening(parser)
+    parser.add_argument(
+        "--policy", help="prefix, power-of-two, round-robin or package.module:Class"
+    )
+    parser.add_argument(
+        "--max-requests",
+        type=_whole(1, 10**9),
+        metavar="N",
+        help="in flight per upstream, over all gateways (default: 256)",
+    )
+    _file(parser, "a file with the sections `gateway` and `routing`")
+
+
+def _gateway(parser: Parser) -> None:
+    parser.add_argument("--controller", metavar="URL", required=True, help="serve's control port")
+    _listening(parser)
+
+
+def _plan(parser: Parser) -> None:
+    _file(parser, "the models to place", required=True)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--cluster", type=Path, metavar="FILE", help="a described cluster")
+    _ray_address(where, "a live cluster")
+    _json(parser)
+
+
+def _status(parser: Parser) -> None:
+    _controller(parser)
+    _json(parser)
+
+
+def _logs(parser: Parser) -> None:
+    parser.add_argument("replica", metavar="REPLICA", help="an id from `warmgate status`")
+    parser.add_argument("--rank", type=_whole(0, 1024), default=0, help="which of its nodes")
+    parser.add_argument("--previous", action="store_true", help="the run before its last restart")
+    parser.add_argument("--lines", type=_whole(1, 10**6), default=200, metavar="N")
+    _controller(parser)
+
+
+def _doctor(parser: Parser) -> None:
+    _file(parser, "also check these models")
+    _ray_address(parser, "the cluster to check, if not this machine alone")
+    _json(parser)
+
+
+def _down(parser: Parser) -> None:
+    way = parser.add_mutually_exclusive_group()
+    _controller(way)
+    _ray_address(way, "without a controller")
+
+
+def _bench(parser: Parser) -> None:
+    parser.add_argument(
+        "--url", required=True, action="append", metavar="URL,URL", help="each request picks one"
+    )
+    parser.add_argument("--model", help="(default: the first that the server lists)")
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="in Mooncake's JSON Lines format"
+    )
+    parser.add_argument("--requests", type=_whole(1, 10**8), metavar="N", help="of the trace")
+    parser.add_argument(
+        "--speed", type=_positive, default=1.0, help="times the workload's own rate"
+    )
+    chats = parser.add_argument_group("generated chats, without --trace")
+    for flag, default, summary in (
+        ("--chats", 32, "conversations"),
+        ("--turns", 4, "in each"),
+        ("--system-tokens", 500, "of the system prompt that all share"),
+        ("--turn-tokens", 300, "of each question"),
+        ("--reply-tokens", 32, "at most, in each answer"),
+        ("--concurrency", 8, "conversations under way at once"),
+    ):
+        kind = _whole(0 if flag == "--system-tokens" else 1, 10**7)
+        summary = f"{summary} (default: {default})"
+        chats.add_argument(flag, type=kind, default=default, metavar="N", help=summary)
+    parser.add_argument("--seed", type=int, help="repeats a run's text (default: new text)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf")
+    _json(parser)
+
+
+def _install(parser: Parser) -> None:
+    parser.add_argument(
+        "--device", choices=["cpu", "gpu"], help="(default: gpu where NVIDIA's driver is loaded)"
+    )

@@ -1,0 +1,1 @@
+"""warmgate bench"""

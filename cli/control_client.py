@@ -1,0 +1,55 @@
+"""Asks a controller, with the token from the environment or from the file that `serve` left."""
+
+import contextlib
+import http.client
+import os
+import socket
+from urllib.parse import urlencode, urlsplit
+
+from ..engine.paths import token_file
+from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
+from .failure import BadUsage, Failure
+
+DEFAULT_CONTROL_PORT = 8001
+
+
+class NoController(Failure):
+    pass
+
+
+def ask(url: str | None, method: str, path: str, **query: object) -> bytes:
+    url = url or f"http://127.0.0.1:{DEFAULT_CONTROL_PORT}"
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        host, port = parts.hostname or "", parts.port or DEFAULT_CONTROL_PORT
+    except ValueError:
+        raise BadUsage(f"--controller: {url} is not a URL like http://host:8001") from None
+    tokens = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))[:1]
+    with contextlib.suppress(OSError):
+        # The file is for a controller on this machine, and its token goes nowhere else.
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+        tokens.append(token_file(port).read_text())
+    for token in tokens or [""]:
+        connection = http.client.HTTPConnection(host, port, timeout=60)
+        try:
+            headers = {"Authorization": f"Bearer {token}"}
+            connection.request(method, f"{path}?{urlencode(query)}", headers=headers)
+            reply = connection.getresponse()
+            body = reply.read()
+        except (OSError, http.client.HTTPException):
+            raise NoController(
+                f"No controller answers at {url}. Is `warmgate serve` running? "
+                "If it has another control port, pass --controller."
+            ) from None
+        finally:
+            connection.close()
+        if reply.status == 200:
+            return body
+        if reply.status != 401:
+            if body.startswith((b"{", b"<")):
+                raise Failure(f"{url} is not a controller. Give the URL of serve's control port.")
+            raise Failure(body.decode(errors="replace"))
+    raise Failure(
+        f"{url} does not accept our token. Set {CLUSTER_TOKEN_VARIABLE} to the cluster's."
+    )

@@ -1,0 +1,28 @@
+"""Runs the subcommand, and turns its failure into a message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+
+from .arguments import parse
+from .failure import Failure
+
+
+def main() -> None:
+    args = parse(sys.argv[1:])
+    try:
+        status = importlib.import_module(f".{args.module}", __package__).run(args) or 0
+        sys.stdout.flush()
+    except Failure as failure:
+        print(f"warmgate: {failure}", file=sys.stderr)
+        status = failure.status
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`
+        os._exit(0)
+    if "ray" in sys.modules:
+        # Ray's exit handlers wait for a head that may be gone.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

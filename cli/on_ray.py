@@ -1,0 +1,47 @@
+"""Runs one piece of work as a Ray driver."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from ..engine.private_ray import QUIET, PrivateRay, RayError
+from .failure import BadUsage, Failure
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def ray_for(address: str | None, log: Path) -> Iterator[PrivateRay | None]:
+    """Without an address, a private Ray runs for as long as the block does."""
+    os.environ.update(QUIET)
+    if address and "://" in address:
+        raise BadUsage("--ray-address takes HOST:PORT or auto, on one of the cluster's nodes.")
+    private = None if address else PrivateRay(log)
+    try:
+        yield private
+    except RayError as error:
+        raise Failure(error) from None
+    finally:
+        if private:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)  # the keeper finishes without us
+            private.stop()
+
+
+def run_on_ray(address: str | None, work: Callable[[], Awaitable[T]]) -> T:
+    with tempfile.NamedTemporaryFile() as log, ray_for(address, Path(log.name)) as private:
+        from ..engine import ray_calls
+
+        async def connected() -> T:
+            await ray_calls.connect(private.address() if private else str(address))
+            return await work()
+
+        try:
+            return asyncio.run(connected())
+        except ray_calls.CallFailed as error:
+            raise Failure(error) from None

@@ -1,0 +1,59 @@
+"""warmgate proxy"""
+
+import argparse
+import logging
+import os
+
+from msgspec.structs import replace
+
+from ..gateway import server
+from ..gateway.discovery import Discovery
+from ..routing.policies import PolicyError, load_policy
+from ..routing.table import DEFAULT_MAX_REQUESTS, RoutingSettings, Table
+from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
+from .failure import BadUsage
+from .listening import check_access_log, checked_keys, listen, start_logging, urls
+
+_UPSTREAM_KEYS = "WARMGATE_UPSTREAM_KEYS"
+
+
+def run(args: argparse.Namespace) -> None:
+    start_logging()
+    settings = _settings(args)
+    upstreams, peers = urls(args.upstream, "--upstream"), urls(args.peer, "--peer")
+    if not upstreams:
+        raise BadUsage("--upstream needs at least one URL.")
+    upstream_keys = split_secrets(os.environ.get(_UPSTREAM_KEYS, ""))
+    if len(upstream_keys) not in (0, 1, len(upstreams)):
+        raise BadUsage(
+            f"{_UPSTREAM_KEYS} holds {len(upstream_keys)} keys for {len(upstreams)} upstreams. "
+            "Give one for all, or one for each, in the order of --upstream."
+        )
+    host = args.host or settings.gateway.host
+    keys = checked_keys(host, args.no_auth)
+    if peers and not keys.cluster_tokens:
+        raise BadUsage(f"--peer needs {CLUSTER_TOKEN_VARIABLE}, the same secret on every gateway.")
+    check_access_log(settings.gateway)
+    listener = listen(host, settings.gateway.port if args.port is None else args.port)
+    logging.getLogger(__name__).info("Listening on %s port %d", *listener.getsockname()[:2])
+    max_requests = args.max_requests or DEFAULT_MAX_REQUESTS
+    discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
+    server.run(
+        listener, keys, discovery.key_for, lambda gateway, _: discovery.follow(gateway.apply)
+    )
+
+
+def _settings(args: argparse.Namespace) -> Table:
+    settings = Table()
+    if args.config:
+        from .files import read_config
+
+        config = read_config(args.config, with_models=False)
+        settings = Table(config.gateway, config.routing)
+    if args.policy:
+        try:
+            load_policy(args.policy)
+        except PolicyError as error:
+            raise BadUsage(f"--policy: {error}") from None
+        settings = replace(settings, routing=RoutingSettings(args.policy))
+    return settings

@@ -1,0 +1,84 @@
+"""warmgate serve: everything that can be checked before Ray starts, and the start of Ray."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..engine.config_file import config_for_model
+from ..engine.find_vllm import find_vllm
+from ..engine.paths import log_folder
+from ..engine.spec import Config
+from .control_client import DEFAULT_CONTROL_PORT
+from .failure import BadUsage, Failure
+from .files import file_errors, read_config
+from .listening import check_access_log, checked_keys, listen
+from .on_ray import ray_for
+
+
+def run(args: argparse.Namespace) -> None:
+    config = _config(args)
+    settings = config.gateway
+    checked_keys(settings.host, args.no_auth or args.no_gateways)
+    if not args.ray_address:
+        _check_this_machine(config, args)
+    control = _control_listener(args, settings.port)
+    try:
+        log = log_folder(control.getsockname()[1]) / "ray.log"
+    except OSError as error:
+        raise Failure(f"{error.filename}: {error.strerror}. Set XDG_STATE_HOME.") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), ray_for(args.ray_address, log) as private:
+        from .serving import serve
+
+        asyncio.run(serve(config, args, control, private))
+
+
+def _config(args: argparse.Namespace) -> Config:
+    if bool(args.model) == bool(args.config):
+        raise BadUsage("Give either a model, as in `warmgate serve ORG/MODEL`, or -c FILE.")
+    if args.port == 0:
+        raise BadUsage("--port must be from 1 to 65535.")
+    if args.config:
+        if args.replicas or args.engine or args.engine_flags:
+            raise BadUsage("With -c, write `replicas`, `engine` and `engine_args` in the file.")
+        config = read_config(args.config)
+    elif args.model.endswith((".yaml", ".yml")) and Path(args.model).is_file():
+        raise BadUsage(f"To serve the models in that file: warmgate serve -c {args.model}")
+    else:
+        with file_errors():
+            config = config_for_model(
+                args.model, args.replicas or 1, args.engine or "vllm", args.engine_flags
+            )
+    settings = config.gateway
+    settings = replace(settings, host=args.host or settings.host, port=args.port or settings.port)
+    return replace(config, gateway=settings)
+
+
+def _check_this_machine(config: Config, args: argparse.Namespace) -> None:
+    for spec in config.models:
+        found = find_vllm(spec.executable, {**os.environ, **spec.env})
+        if spec.engine == "vllm" and found.problem:
+            raise Failure(found.problem)
+    if not args.no_gateways:
+        check_access_log(config.gateway)
+        listen(config.gateway.host, config.gateway.port).close()
+
+
+def _control_listener(args: argparse.Namespace, gateway_port: int) -> socket.socket:
+    port = args.control_port or DEFAULT_CONTROL_PORT
+    # On a cluster that outlives us, its gateways must find the next controller at the same port.
+    may_move = not args.control_port and not args.ray_address
+    if port == gateway_port and not may_move:
+        raise BadUsage(f"The gateway and the controller cannot share {port}. Set --control-port.")
+    if may_move:
+        with contextlib.suppress(Failure):
+            if port != gateway_port:
+                return listen("127.0.0.1", port)
+        port = 0
+    return listen("127.0.0.1", port, "--control-port")

@@ -1,0 +1,132 @@
+"""warmgate serve, once there is a Ray: runs the controller until something ends it."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..engine import ray_calls
+from ..engine.control_server import ControlServer
+from ..engine.controller import Controller, Options
+from ..engine.lease import TAKEN_DOWN, Lease
+from ..engine.paths import token_file
+from ..engine.placer import CannotWork
+from ..engine.private_ray import PrivateRay
+from ..engine.spec import Config
+from ..engine.take_down import take_down
+from ..gateway.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
+from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
+from .failure import Failure
+from .listening import listen
+from .progress import Progress, say
+
+
+async def serve(
+    config: Config, args: argparse.Namespace, control: socket.socket, private: PrivateRay | None
+) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    try:
+        await _first_of(signalled.wait(), _control(config, args, control, private))
+    except (CannotWork, ray_calls.CallFailed) as error:
+        raise Failure(error) from None
+    if signalled.is_set() and private:
+        say("Stopping.")
+    elif signalled.is_set():
+        say("The controller has stopped. Replicas and gateways serve on until `warmgate down`.")
+
+
+async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()
+
+
+async def _control(
+    config: Config, args: argparse.Namespace, control: socket.socket, private: PrivateRay | None
+) -> None:
+    say("Starting a private Ray." if private else f"Joining Ray at {args.ray_address}.")
+    await ray_calls.connect(
+        await asyncio.to_thread(private.address) if private else args.ray_address
+    )
+    port, listeners = control.getsockname()[1], [control]
+    if (address := ray_calls.own_address()) != "127.0.0.1":
+        listeners.append(listen(address, port, "--control-port"))
+    lease = Lease(is_needed=not private)
+    await lease.take()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(lease.give_up)
+        tokens = stack.enter_context(_kept_for_status(await _tokens(lease), port))
+        start_gateways = not args.no_gateways
+        options = Options(port, tokens, bool(private), start_gateways, args.no_auth, _client_keys())
+        controller = Controller(config, options, lease)
+        server = ControlServer(controller, tokens)
+        await server.start(listeners)
+        stack.push_async_callback(server.stop)
+        await _first_of(
+            controller.run(),
+            Progress(controller, options).follow(),
+            server.down_asked.wait(),
+            _outlast(private) if private else _keep(lease),
+        )
+        if server.down_asked.is_set():
+            say("Taking everything down.")
+            await take_down(from_outside=False)
+
+
+async def _outlast(private: PrivateRay) -> None:
+    while not private.has_ended:
+        await asyncio.sleep(0.25)
+    raise Failure("The private Ray has ended, and its engines with it. Was `ray stop` run?")
+
+
+async def _keep(lease: Lease) -> None:
+    if (holder := await lease.keep()) != TAKEN_DOWN:
+        raise Failure(f"Another controller has taken over this cluster: {holder}.")
+    say(f"Stopped by {TAKEN_DOWN}.")
+
+
+async def _tokens(lease: Lease) -> tuple[str, ...]:
+    """The user's; or the one that the running engines have; or a new one."""
+    own = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))
+    earlier = split_secrets((await lease.notes()).get("tokens", ""))
+    if own and earlier and own[0] not in earlier and await ray_calls.reserved_runs():
+        raise Failure(
+            f"The engines that run do not know the first token in {CLUSTER_TOKEN_VARIABLE}. "
+            "Put their token first, leave the variable unset, or run `warmgate down`."
+        )
+    tokens = own or earlier or [secrets.token_urlsafe(32)]
+    await lease.note("tokens", ",".join(tokens))
+    return tuple(tokens)
+
+
+@contextlib.contextmanager
+def _kept_for_status(tokens: tuple[str, ...], port: int) -> Iterator[tuple[str, ...]]:
+    path = token_file(port)
+    path.unlink(missing_ok=True)
+    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(tokens[0])
+    try:
+        yield tokens
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _client_keys() -> dict[str, str]:
+    keys = {KEYS_VARIABLE: os.environ.get(KEYS_VARIABLE)}
+    if name := os.environ.get(KEYS_FILE_VARIABLE):
+        keys[KEYS_FILE_VARIABLE] = str(Path(name).absolute())
+    return {name: value for name, value in keys.items() if value}

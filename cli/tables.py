@@ -1,0 +1,22 @@
+"""Tables for the terminal."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_COLOURS = {"ready": "green", "ok": "green", "failed": "red", "FAIL": "red", "waiting": "yellow"}
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell), _COLOURS.get(str(cell), "")) for cell in row))
+    # In a pipe, a row stays on one line.
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+    Console(width=width, highlight=False).print(table)

@@ -1,0 +1,1 @@
+"""From the file to running engines: specs, placement, the controller and its actors."""

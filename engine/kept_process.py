@@ -1,0 +1,71 @@
+"""The owner's end of `keeper.py`."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_TAIL_BYTES = 8 * 2**20
+
+
+class KeptProcess:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        *,
+        grace: float = 2.0,
+        scratch: Path | None = None,
+    ) -> None:
+        self.log = log
+        self._status: int | None = None
+        self._lock = threading.Lock()
+        os.close(os.open(log, os.O_CREAT | os.O_WRONLY, 0o600))
+        self._socket, theirs = socket.socketpair()
+        with theirs, log.open("ab") as output:
+            keeper = [sys.executable, "-P", str(_KEEPER), str(log), str(grace), str(scratch or "")]
+            subprocess.run(
+                [*keeper, *command],
+                env=environment,
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._lines = self._socket.makefile("rb", buffering=0)
+        self.keeper_pid, self.pid = map(int, self._lines.readline().split() or (0, 0))
+
+    def wait(self, seconds: float | None = 0) -> int | None:
+        """The exit status, once nothing of the process is left."""
+        if self._status is None and select.select([self._socket], [], [], seconds)[0]:
+            with self._lock:
+                if self._status is None:
+                    self._status = int(self._lines.readline() or -signal.SIGKILL)
+        return self._status
+
+    def stop(self, seconds: float | None = None) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        self.wait(seconds)
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL), which the kernel does when memory runs out"
+    if status < 0:
+        return f"was ended by a signal ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def tail(path: Path, lines: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - min(_TAIL_BYTES, 2000 * lines + 8000)))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])

@@ -1,0 +1,133 @@
+"""The Ray actor on every node: it reports on the node, keeps its gateway, and reads its logs."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+import ray
+from msgspec import Struct
+
+from .find_vllm import Vllm, find_vllm
+from .kept_process import KeptProcess, describe_exit, tail
+from .machine import available_memory, gpu_memory_gib, interface_of, node_environment
+from .paths import log_folder
+from .sources import inspect_models
+from .spec import ModelSpec
+
+_GATEWAY_GRACE_SECONDS = 35
+_GATEWAY_RESTART_SECONDS = 1.0
+
+
+class GatewayOrder(Struct, frozen=True):
+    controller: str
+    host: str
+    port: int
+    no_auth: bool
+    secrets: dict[str, str]  # for its environment
+    control_port: int
+
+
+class NodeQuestion(Struct, frozen=True):
+    specs: tuple[ModelSpec, ...]
+    gateway: GatewayOrder | None
+
+
+class NodeReport(Struct, frozen=True):
+    vllm: dict[str, Vllm]  # by model
+    gpu_memory_gib: list[float]
+    cores: int
+    memory: int
+    gateway_pid: int | None
+    gateway_problem: str
+
+
+class NodeActor:
+    def __init__(self) -> None:
+        self._environment = node_environment()
+        self._gpu_memory = gpu_memory_gib()
+        self._order: GatewayOrder | None = None
+        self._gateway: KeptProcess | None = None
+        self._gateway_problem = ""
+        threading.Thread(target=self._keep_gateway, daemon=True).start()
+
+    def poll(self, question_json: str) -> str:
+        question = msgspec.json.decode(question_json, type=NodeQuestion)
+        self._order = question.gateway
+        found: dict[tuple[str | None, str | None], Vllm] = {}
+        vllm = {}
+        for spec in question.specs:
+            if spec.engine == "vllm":
+                key = spec.executable, spec.env.get("PATH")
+                if key not in found:
+                    found[key] = find_vllm(spec.executable, {**self._environment, **spec.env})
+                vllm[spec.name] = found[key]
+        gateway = self._gateway
+        report = NodeReport(
+            vllm,
+            self._gpu_memory,
+            len(os.sched_getaffinity(0)),
+            available_memory(),
+            gateway.pid if gateway else None,
+            self._gateway_problem,
+        )
+        return msgspec.json.encode(report).decode()
+
+    def inspect(self, specs_json: str) -> str:
+        specs = msgspec.json.decode(specs_json, type=list[ModelSpec])
+        return msgspec.json.encode(inspect_models(specs, self._environment)).decode()
+
+    def read_log(self, path: str, lines: int) -> str:
+        try:
+            return tail(Path(path), lines)
+        except FileNotFoundError:
+            return ""
+
+    def await_end(self, keeper_pid: int) -> None:
+        """A keeper ends once its engine's processes and shared memory are gone."""
+        try:
+            keeper = psutil.Process(keeper_pid)
+            while "keeper.py" in " ".join(keeper.cmdline()):
+                time.sleep(0.05)
+        except psutil.Error:
+            pass
+
+    def stop(self) -> None:
+        self._order = None
+        if gateway := self._gateway:
+            gateway.stop()
+
+    def _keep_gateway(self) -> None:
+        """Here and not in the controller, so that it goes on while the controller is away."""
+        while True:
+            if (order := self._order) is None:
+                time.sleep(0.05)
+                continue
+            self._gateway = gateway = self._start_gateway(order)
+            started = time.monotonic()
+            while self._order == order and gateway.wait(0.1) is None:
+                if time.monotonic() - started > 5:
+                    self._gateway_problem = ""
+            if (status := gateway.wait()) is not None and self._order == order:
+                self._gateway_problem = (
+                    f"its gateway {describe_exit(status)}: {tail(gateway.log, 1)}"
+                )
+                time.sleep(max(0.0, started + _GATEWAY_RESTART_SECONDS - time.monotonic()))
+            gateway.stop()
+
+    def _start_gateway(self, order: GatewayOrder) -> KeptProcess:
+        host = order.host
+        if host not in ("0.0.0.0", "::", "localhost") and interface_of(host) is None:
+            host = ray.util.get_node_ip_address()  # the address given is another node's
+        command = [sys.executable, "-P", "-m", "warmgate.cli", "gateway"]
+        command += ["--controller", order.controller, "--host", host, "--port", str(order.port)]
+        command += ["--no-auth"] * order.no_auth
+        environment = {**self._environment, **order.secrets}
+        environment.pop("RAY_AUTH_TOKEN", None)
+        node = ray.get_runtime_context().get_node_id()
+        folder = log_folder(order.control_port, self._environment)
+        log = folder / f"gateway.{ray.util.get_node_ip_address()}.{order.port or node[:8]}.log"
+        return KeptProcess(command, environment, log, grace=_GATEWAY_GRACE_SECONDS)

@@ -1,0 +1,204 @@
+"""The controller's knowledge of each Ray node, kept fresh through the node's actor."""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from . import node_probe, ray_calls
+from .cluster import WHOLE, Node, NodeState, units
+from .node_actor import GatewayOrder, NodeQuestion, NodeReport
+from .node_probe import ACTOR_PROTOCOL, ACTORS_NEED
+from .placement import Part
+from .ray_calls import CallFailed, Handle, RayNode, to_json
+from .spec import ModelSpec
+
+_POLL_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+_START_SECONDS = 60.0
+_DEAD_NODES_KEPT = 8
+
+
+class Software(Struct, frozen=True):
+    versions: dict[str, str]
+    broken: dict[str, str]
+    protocol: int
+
+    def problem(self) -> str:
+        """Only what keeps our actors from running. A gateway's trouble is reported by itself."""
+        for name in ACTORS_NEED:
+            if name in self.broken:
+                return f"its package {name} is broken ({self.broken[name]}). Install it again there"
+        if self.protocol != ACTOR_PROTOCOL:
+            version = self.versions["warmgate"]
+            return f"its warmgate {version} cannot work with this one. Install the same release"
+        return ""
+
+
+async def probe_software(node_id: str, seconds: float = _START_SECONDS) -> Software:
+    source = Path(node_probe.__file__).read_text()
+    line = await ray_calls.run_python(node_id, source, seconds=seconds)
+    return msgspec.json.decode(line, type=Software)
+
+
+def differences(versions: dict[str, dict[str, str]]) -> list[str]:
+    """From node -> program -> version, a line for each program that differs somewhere."""
+    lines = []
+    for program in dict.fromkeys(name for found in versions.values() for name in found):
+        groups: dict[str, list[str]] = {}
+        for node, found in versions.items():
+            if program in found:
+                groups.setdefault(found[program], []).append(node)
+        if len(groups) > 1:
+            each = "; ".join(f"{v} on {', '.join(nodes[:5])}" for v, nodes in groups.items())
+            lines.append(f"{program} differs between nodes: {each}.")
+    return lines
+
+
+class LiveNode:
+    def __init__(self, name: str, ray_node: RayNode) -> None:
+        self.name = name
+        self.ray = ray_node
+        self.software: Software | None = None
+        self.actor: Handle = None
+        self.report: NodeReport | None = None
+        self.asked: Sequence[ModelSpec] = ()  # the models that `report` is about
+        self.trouble = ""
+        self.poke = asyncio.Event()
+
+    @property
+    def problem(self) -> str:
+        if not self.ray.alive:
+            return f"it has died ({self.ray.death.rstrip('.') or 'Ray gives no reason'})"
+        return self.trouble or ("" if self.report else "it is being checked")
+
+    def is_settled(self, specs: Sequence[ModelSpec]) -> bool:
+        return (
+            not self.ray.alive or bool(self.trouble) or (bool(self.report) and self.asked == specs)
+        )
+
+    def versions(self) -> dict[str, str]:
+        found = dict(self.software.versions) if self.software else {}
+        for model, vllm in self.report.vllm.items() if self.report else ():
+            found[f"vLLM for {model}"] = "missing" if vllm.problem else vllm.version or "unknown"
+        return found
+
+    def state(self, held: Iterable[tuple[str, Part]], on_cpu: set[str]) -> NodeState:
+        """`held`: our own reservations here, by model. `on_cpu`: the models that get no GPU."""
+        ray, report = self.ray, self.report
+        cpus, cards, hosts = units(ray.cpus), [WHOLE] * ray.gpus, Counter[str]()
+        for model, part in held:
+            hosts[model] += 1
+            cpus -= units(part.cpus)
+            for card in part.cards:
+                cards[card] -= min(units(part.gpus), WHOLE)
+        # Ray does not say which cards other jobs hold, so each is taken to hold whole ones.
+        foreign = max(0, sum(cards) - units(ray.free_gpus)) if ray.alive else 0
+        for card in sorted(range(ray.gpus), key=lambda c: -cards[c])[: math.ceil(foreign / WHOLE)]:
+            cards[card] = 0
+        seen = report.gpu_memory_gib if report else []
+        note = f"other jobs hold {foreign / WHOLE:g} GPU" if foreign else ""
+        if len(seen) > ray.gpus:
+            note = f"its driver sees {len(seen)}: check --num-gpus and CUDA_VISIBLE_DEVICES of Ray"
+        unfit, engines = {}, {}
+        for model, vllm in report.vllm.items() if report else ():
+            engines[model] = vllm.version
+            if vllm.problem:
+                unfit[model] = vllm.problem
+            elif model in on_cpu and vllm.is_gpu_build:
+                unfit[model] = (
+                    f"its vLLM {vllm.version} is built for GPUs, and the model has none. "
+                    "Run `warmgate install-vllm --device cpu` there, or set `gpu`"
+                )
+        node = Node(self.name, ray.cpus, ray.gpus, min(seen, default=0) or None, ray.accelerator)
+        free_cpus = min(cpus, units(ray.free_cpus))
+        return NodeState(node, free_cpus, tuple(cards), self.problem, note, unfit, engines, hosts)
+
+
+class Nodes:
+    def __init__(
+        self,
+        specs: Callable[[], Sequence[ModelSpec]],
+        gateway_for: Callable[[LiveNode], GatewayOrder | None] | None,
+        compare_software: bool = True,
+    ) -> None:
+        """Without `gateway_for`, it only looks: its actors end with us, and disturb none."""
+        self.by_name: dict[str, LiveNode] = {}
+        self._specs = specs
+        self._compare_software = compare_software
+        self._gateway_for = gateway_for
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def by_id(self, node_id: str) -> LiveNode | None:
+        return next((node for node in self.by_name.values() if node.ray.id == node_id), None)
+
+    async def refresh(self) -> None:
+        listed = await ray_calls.list_nodes()
+        alive = [node for node in listed if node.alive]
+        names = {node.name for node in alive}
+        dead = list({n.name: n for n in listed if n.name not in names}.values())[-_DEAD_NODES_KEPT:]
+        known = {node.ray.id: node for node in self.by_name.values()}
+        current = {known[n.id].name: known[n.id] for n in (*alive, *dead) if n.id in known}
+        for ray_node in (*alive, *dead):
+            if ray_node.id in known:
+                known[ray_node.id].ray = ray_node
+                continue
+            name = ray_node.name
+            if name in current:  # several raylets on one machine
+                name = f"{name}-{ray_node.id[:6]}"
+            current[name] = LiveNode(name, ray_node)
+        self.by_name = dict(sorted(current.items()))
+        for node_id in self._tasks.keys() - {node.id for node in alive}:
+            self._tasks.pop(node_id).cancel()
+        for node in current.values():
+            if node.ray.alive and node.ray.id not in self._tasks:
+                self._tasks[node.ray.id] = asyncio.create_task(self._follow(node))
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    def is_settled(self) -> bool:
+        return all(node.is_settled(self._specs()) for node in self.by_name.values())
+
+    def warnings(self) -> list[str]:
+        alive = [node for node in self.by_name.values() if node.ray.alive]
+        lines = differences({node.name: node.versions() for node in alive})
+        for node in alive:
+            for name, error in node.software.broken.items() if node.software else ():
+                lines.append(f"The package {name} is broken on {node.name}: {error}")
+        return lines
+
+    async def _follow(self, node: LiveNode) -> None:
+        while True:
+            node.poke.clear()
+            try:
+                await self._poll(node)
+            except CallFailed as error:
+                node.trouble, node.actor = f"it does not answer Ray's calls ({error})", None
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(node.poke.wait(), _POLL_SECONDS * (5 if node.trouble else 1))
+
+    async def _poll(self, node: LiveNode) -> None:
+        seconds = _ANSWER_SECONDS
+        if node.actor is None:
+            if self._compare_software:
+                node.software = await probe_software(node.ray.id)
+            if node.software and (problem := node.software.problem()):
+                node.trouble = problem
+                return
+            lasting = self._gateway_for is not None
+            node.actor = await ray_calls.node_actor(node.ray.id, lasting=lasting)
+            seconds = _START_SECONDS
+        specs = self._specs()
+        question = NodeQuestion(
+            tuple(specs), self._gateway_for(node) if self._gateway_for else None
+        )
+        answer = await ray_calls.result(node.actor.poll.remote(to_json(question)), seconds)
+        node.report, node.asked = msgspec.json.decode(answer, type=NodeReport), specs
+        node.trouble = ""

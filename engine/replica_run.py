@@ -1,0 +1,166 @@
+"""One run of a replica: its ranks are reserved, started, watched and stopped together."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from . import ray_calls
+from .launch import Launch
+from .machine import http_url
+from .nodes import Nodes
+from .placement import Part
+from .rank_actor import RankReport, Seat, Setup
+from .ray_calls import CallFailed, Handle, to_json
+from .spec import ModelSpec, PortRange
+
+_ACTOR_START_SECONDS = 120.0
+_SILENT_SECONDS = 10.0
+
+
+class RunFailed(Exception):
+    pass
+
+
+class RunRecord(Struct, frozen=True):
+    """Kept in the run's actors, so that the next controller can adopt it."""
+
+    run: str
+    replica: str
+    spec: ModelSpec
+    parts: tuple[Part, ...]
+    node_ids: tuple[str, ...]
+
+
+class Run:
+    def __init__(self, record: RunRecord, nodes: Nodes) -> None:
+        self.record = record
+        self.parts = record.parts
+        self.actors: list[Handle] = []
+        self.seats: list[Seat] = []
+        self.reports: list[RankReport] = []
+        self._nodes = nodes
+        self._group: Handle = None
+
+    @classmethod
+    async def reserve(
+        cls, replica: str, spec: ModelSpec, parts: tuple[Part, ...], nodes: Nodes
+    ) -> "Run":
+        ray_nodes = [nodes.by_name[part.node].ray for part in parts]
+        ids = tuple(node.id for node in ray_nodes)
+        run = cls(RunRecord(secrets.token_hex(4), replica, spec, parts, ids), nodes)
+        run._group = await ray_calls.reserve(run.record.run, parts, ray_nodes)
+        return run
+
+    @classmethod
+    async def adopt_all(cls, nodes: Nodes) -> list["Run"]:
+        """Runs whose ranks are all there. What is left of the others is released."""
+        actors = await ray_calls.named_actors("rank:")
+
+        async def adopt(name: str) -> Run | None:
+            with contextlib.suppress(CallFailed, RunFailed, KeyError, ValueError):
+                text, _ = await ray_calls.result(actors[f"rank:{name}:0"].describe.remote(), 10)
+                run = cls(msgspec.json.decode(text, type=RunRecord), nodes)
+                run.actors = [actors[f"rank:{name}:{rank}"] for rank in range(len(run.parts))]
+                described = await run._ask_all("describe")
+                run._take_seats([seat for _, seat in described])
+                await run.poll()
+                return run
+            await ray_calls.release(name)
+            return None
+
+        found = await asyncio.gather(*map(adopt, await ray_calls.reserved_runs()))
+        return [run for run in found if run]
+
+    @property
+    def url(self) -> str | None:
+        return http_url(self.seats[0].address, self.seats[0].port) if self.seats else None
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.reports) and all(report.ready for report in self.reports)
+
+    async def prepare(self, control_port: int, ports: PortRange) -> None:
+        record = self.record
+        setups = []
+        for rank, part in enumerate(self.parts):
+            try:
+                self.actors.append(await ray_calls.rank_actor(record.run, rank, part, self._group))
+            except CallFailed as error:
+                raise RunFailed(f"Its actor on {part.node} could not be made: {error}") from None
+            is_master = rank == 0 and len(self.parts) > 1
+            log_name = f"{record.replica}.rank{rank}"
+            setups.append(
+                Setup(to_json(record), log_name, record.run, control_port, ports, is_master)
+            )
+        self._take_seats(await self._ask_all("prepare", setups, _ACTOR_START_SECONDS))
+
+    async def download(self, launches: Sequence[Launch]) -> None:
+        await self._ask_all("download", launches)
+
+    async def start(self, launches: Sequence[Launch]) -> None:
+        await self._ask_all("start", launches)
+
+    async def poll(self) -> None:
+        """Every rank is asked: rank 0 does not notice that another has died."""
+        answers = await self._ask_all("poll", seconds=_SILENT_SECONDS)
+        self.reports = [msgspec.json.decode(answer, type=RankReport) for answer in answers]
+        for rank, report in enumerate(self.reports):
+            if report.problem:
+                raise RunFailed(f"{self._who(rank, 'engine')} {report.problem}")
+
+    async def stop(self) -> None:
+        """Returns once nothing of it is left on the nodes that can be reached."""
+        await asyncio.gather(*map(self._stop_rank, range(len(self.actors))))
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            with contextlib.suppress(CallFailed):
+                return await ray_calls.release(self.record.run)
+            await asyncio.sleep(1)
+
+    async def read_log(self, rank: int, lines: int) -> str:
+        node = self._nodes.by_id(self.record.node_ids[rank])
+        if node is None or node.problem or rank >= len(self.seats):
+            why = "it is gone" if node is None else node.problem or "it has not started"
+            raise CallFailed(f"The log is on {self.parts[rank].node}, and {why}.")
+        return str(await ray_calls.result(node.actor.read_log.remote(self.seats[rank].log, lines)))
+
+    async def _stop_rank(self, rank: int) -> None:
+        node = self._nodes.by_id(self.record.node_ids[rank])
+        if node is None or not node.ray.alive:
+            return
+        with contextlib.suppress(CallFailed):
+            await ray_calls.result(self.actors[rank].stop.remote(), 1 if node.problem else 15)
+            return
+        with contextlib.suppress(CallFailed):
+            await ray_calls.kill(self.actors[rank])
+            keeper = self.reports[rank].keeper_pid if self.reports else None
+            if keeper and not node.problem:
+                await ray_calls.result(node.actor.await_end.remote(keeper), 15)
+
+    def _take_seats(self, answers: Sequence[str]) -> None:
+        self.seats = [msgspec.json.decode(answer, type=Seat) for answer in answers]
+        pairs = zip(self.parts, self.seats, strict=True)
+        self.parts = tuple(replace(part, cards=seat.card_indexes) for part, seat in pairs)
+
+    async def _ask_all(
+        self, method: str, arguments: Sequence[Struct] = (), seconds: float = 60
+    ) -> list[Handle]:
+        async def ask(rank: int) -> Handle:
+            given = [to_json(arguments[rank])] if arguments else []
+            try:
+                call = getattr(self.actors[rank], method).remote(*given)
+                return await ray_calls.result(call, seconds)
+            except CallFailed as error:
+                raise RunFailed(f"{self._who(rank, 'actor')} failed: {error}") from None
+
+        return await asyncio.gather(*map(ask, range(len(self.actors))))
+
+    def _who(self, rank: int, what: str) -> str:
+        which = f" of rank {rank}" if len(self.parts) > 1 else ""
+        return f"The {what}{which} on {self.parts[rank].node}"

@@ -1,0 +1,1 @@
+"""A simulated engine: vLLM's routes, metrics, batching and prefix cache, without a model."""

@@ -1,0 +1,84 @@
+"""Takes `vllm serve`'s command line, and ignores the flags that mean nothing without a model."""
+
+import argparse
+import asyncio
+import json
+import socket
+import sys
+import time
+
+import uvloop
+from aiohttp import web
+
+from ..engine_args import parse_number
+from .batching import Hardware
+from .engine import Engine
+from .routes import Routes
+
+
+def _parse() -> argparse.Namespace:
+    usual = Hardware()
+    parser = argparse.ArgumentParser(prog="sim", allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("source")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--served-model-name")
+    parser.add_argument("--max-model-len", type=parse_number)
+    parser.add_argument("--block-size", type=int, default=usual.block_tokens)
+    parser.add_argument("--lora-modules", nargs="+", default=[])
+    parser.add_argument("--middleware")
+    parser.add_argument("--nnodes", type=int, default=1)
+    parser.add_argument("--headless", action="store_true")
+    parser.add_argument("--master-addr")
+    parser.add_argument("--master-port", type=int)
+    parser.add_argument("--sim-cache-tokens", type=int, default=usual.cache_tokens)
+    parser.add_argument("--sim-step-seconds", type=float, default=usual.step_seconds)
+    parser.add_argument("--sim-prefill-speed", type=float, default=usual.prefill_tokens_per_second)
+    parser.add_argument("--sim-load-seconds", type=float, default=0)
+    return parser.parse_known_args()[0]
+
+
+def _meet_other_ranks(args: argparse.Namespace) -> list[socket.socket]:
+    """As in vLLM, rank 0 starts only once all have come, and does not notice one leave."""
+    master = args.master_addr, args.master_port
+    if not args.headless:
+        family = socket.AF_INET6 if ":" in args.master_addr else socket.AF_INET
+        with socket.create_server(master, family=family) as server:
+            return [server.accept()[0] for _ in range(args.nnodes - 1)]
+    while True:
+        try:
+            link = socket.create_connection(master)
+        except OSError:
+            time.sleep(0.05)
+            continue
+        link.recv(1)
+        sys.exit("Rank 0 has gone.")
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    hardware = Hardware(
+        block_tokens=args.block_size,
+        cache_tokens=args.sim_cache_tokens,
+        step_seconds=args.sim_step_seconds,
+        prefill_tokens_per_second=args.sim_prefill_speed,
+    )
+    engine = Engine(hardware, args.max_model_len or min(262_144, hardware.cache_tokens))
+    adapters = [
+        json.loads(module)["name"] if module.startswith("{") else module.partition("=")[0]
+        for module in args.lora_modules
+    ]
+    routes = Routes(engine, args.served_model_name or args.source, adapters, bool(args.middleware))
+    runner = web.AppRunner(routes.app(), access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await asyncio.sleep(args.sim_load_seconds)
+    await web.TCPSite(runner, args.host, args.port, backlog=socket.SOMAXCONN).start()
+    print(f"Simulating {args.source} on {args.host}:{args.port}", flush=True)
+    await engine.run()
+
+
+if __name__ == "__main__":
+    arguments = _parse()
+    print(f"Starting with: {' '.join(sys.argv[1:])}", flush=True)
+    other_ranks = _meet_other_ranks(arguments) if arguments.nnodes > 1 else []
+    uvloop.run(_serve(arguments))

@@ -1,0 +1,78 @@
+"""Runs the timing model by the clock, and turns its progress into pieces of text."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from . import text
+from .batching import Batcher, Hardware, Job
+
+
+@dataclass
+class Choice:
+    index: int
+    job: Job
+    pieces: list[str]  # one for each token
+    finish_reason: str
+    sent: int = 0
+
+
+class Engine:
+    def __init__(self, hardware: Hardware, max_length: int) -> None:
+        self.batcher = Batcher(hardware)
+        self.max_length = max_length
+        self._work = asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self.batcher.is_busy:
+                await asyncio.sleep(max(0.001, self.batcher.step_ends - time.monotonic()))
+                self.batcher.advance(time.monotonic())
+
+    def plan(
+        self,
+        index: int,
+        prompt: bytes,
+        count: int,
+        stops: Sequence[str],
+        keep_stop: bool,
+        salt: str,
+    ) -> Choice:
+        prompt_tokens = text.count_tokens(prompt)
+        if count < 1:
+            raise ValueError("max_tokens must be at least 1")
+        if prompt_tokens + count > self.max_length:
+            raise ValueError(f"This model's maximum context length is {self.max_length} tokens.")
+        pieces, reason = text.generate(prompt, count), "length"
+        reply = "".join(pieces)
+        if found := [(at + len(s), at) for s in stops if s and (at := reply.find(s)) >= 0]:
+            end, start = min(found)
+            reply, reason, size = reply[: end if keep_stop else start], "stop", text.TOKEN_BYTES
+            pieces = [reply[at : at + size] for at in range(0, end, size)]
+        block_tokens = self.batcher.hardware.block_tokens
+        chain = text.blocks(prompt + reply.encode(), block_tokens, salt)
+        own = len(prompt) // (block_tokens * text.TOKEN_BYTES)
+        job = Job(chain[:own], prompt_tokens, len(pieces), lambda *_: None, chain[own:])
+        return Choice(index, job, pieces, reason)
+
+    async def produce(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[Choice, str], None]:
+        """Closing it aborts what is left."""
+        progress = asyncio.Event()
+        for choice in choices:
+            choice.job.on_tokens = lambda *_: progress.set()
+            self.batcher.submit(choice.job, time.monotonic())
+        self._work.set()
+        try:
+            while any(choice.sent < len(choice.pieces) for choice in choices):
+                await progress.wait()
+                progress.clear()
+                for choice in choices:
+                    while choice.sent < choice.job.produced:
+                        choice.sent += 1
+                        yield choice, choice.pieces[choice.sent - 1]
+        finally:
+            for choice in choices:
+                choice.job.aborted = True
