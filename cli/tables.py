@@ -8,7 +8,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_COLOURS = {"ready": "green", "ok": "green", "failed": "red", "FAIL": "red", "waiting": "yellow"}
+_COLOURS = {
+    "ready": "green",
+    "ok": "green",
+    "failed": "red",
+    "problem": "red",
+    "warning": "yellow",
+    "waiting": "yellow",
+}
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -64,7 +64,10 @@ class Controller:
 
     async def run(self) -> None:
         await self.nodes.refresh()
-        for run in await Run.adopt_all(self.nodes):
+        runs = await Run.find_all(self.nodes)
+        for broken in set(await ray_calls.reserved_runs()) - {run.record.run for run in runs}:
+            await ray_calls.release(broken)
+        for run in runs:
             life = ReplicaLife(run.record.replica, run.record.spec, self._around)
             self.replicas[life.id] = life
             life.adopt(run)

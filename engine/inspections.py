@@ -41,9 +41,9 @@ class Inspections:
             if spec.engine == "vllm" and self._found.get(_key(spec), (None, 0.0))[1] <= now
         ]
         if due and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self._inspect(due))
+            self._task = asyncio.create_task(self.inspect(due))
 
-    async def _inspect(self, specs: list[ModelSpec]) -> None:
+    async def inspect(self, specs: list[ModelSpec]) -> None:
         usable = [node for node in self._nodes.by_name.values() if not node.problem]
         # A head without GPUs often lacks the models' volume.
         for node in sorted(usable, key=lambda n: (-n.ray.gpus, -n.ray.cpus))[:_NODES_ASKED]:

@@ -58,8 +58,8 @@ class Run:
         return run
 
     @classmethod
-    async def adopt_all(cls, nodes: Nodes) -> list["Run"]:
-        """Runs whose ranks are all there. What is left of the others is released."""
+    async def find_all(cls, nodes: Nodes) -> list["Run"]:
+        """The runs on the cluster whose ranks are all there and alive."""
         actors = await ray_calls.named_actors("rank:")
 
         async def adopt(name: str) -> Run | None:
@@ -71,7 +71,6 @@ class Run:
                 run._take_seats([seat for _, seat in described])
                 await run.poll()
                 return run
-            await ray_calls.release(name)
             return None
 
         found = await asyncio.gather(*map(adopt, await ray_calls.reserved_runs()))

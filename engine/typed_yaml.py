@@ -112,6 +112,8 @@ class Document(Generic[T]):
             return {key: self._plain(child, value_kind, (*where, key)) for key, child in pairs}
         if node.tag != _NULL and any(isinstance(k, types.StrType) for k in options):
             return node.value  # as it was typed: `3.10` and `on` stay what they are
+        if isinstance(kind, types.LiteralType) and node.value not in kind.values:
+            raise self.error(where, f"write {' or '.join(f'`{one}`' for one in kind.values)}.")
         try:
             return self._loader.construct_object(node)
         except ValueError as error:

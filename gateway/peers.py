@@ -197,8 +197,7 @@ class Peers:
 
     def _links_changed(self) -> None:
         self._router.publish = self._publish if self.links else None
-        unheard = sum(id != self.id and id not in self.links for id in self._ids.values())
-        self._router.unheard_share = unheard / (unheard + len(self.links) + 1)
+        self._router.is_cut_off = not {self.id, *self.links}.issuperset(self._ids.values())
 
     def _publish(self, message: Message) -> None:
         self._batch.append(message)

@@ -43,6 +43,9 @@ class CacheIndex:
             return prompt.replies[low]
         return low
 
+    def users(self, block: int) -> int:
+        return self._pins.get(block, 0)
+
     def unpinned_bytes(self, prompt: Prompt) -> int:
         """The room that the prompt needs beside the running ones."""
         shared = 0

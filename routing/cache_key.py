@@ -75,8 +75,8 @@ def _add_messages(prompt: PromptBuilder, messages: list[Any]) -> None:
             _add_parts(prompt, content)
         if len(message) > 2 or role is None or content is None:
             _add_other_fields(prompt, message)
-        if not prompt.opening and role == "user":
-            prompt.opening = prompt.last
+        if prompt.opening is None and role == "user":
+            prompt.opening = max(0, len(prompt) - 1)
     if reply_start is not None:
         prompt.end_reply(reply_start)
 

@@ -11,9 +11,11 @@ class Request(Struct, frozen=True, gc=False):
 
     prompt_tokens: float
     conversation: int
-    """A 64-bit hash that is the same for every turn of a conversation, on every gateway."""
-    unseen_tokens: float = 0.0
-    """Tokens of earlier turns that may have passed through gateways which we cannot hear."""
+    """A 64-bit hash that is the same for every turn of a conversation, as far as can be told."""
+    common_tokens: float = 0.0
+    """Its opening that many recent prompts have had too, before each went its own way."""
+    unheard_share: float = 0.0
+    """Of all traffic, the share that passes through gateways which this one is cut off from."""
 
 
 class Candidate(Struct, frozen=True, gc=False):
@@ -29,6 +31,8 @@ class Candidate(Struct, frozen=True, gc=False):
     """The prompts of its requests, added up."""
     tokens_per_second: float
     """Its prefill speed, as measured."""
+    sharers: int = 0
+    """Its requests that begin with all of what it holds of this prompt."""
 
 
 class Policy(Protocol):

@@ -17,8 +17,7 @@ class Prompt(Struct, frozen=True, gc=False):
     hashes: list[int]
     ends: list[int]  # bytes from the prompt's start to the end of each block
     replies: dict[int, int]  # a reply's first block -> the block after its last
-    conversation: int  # the same for every turn of one conversation
-    history: int  # bytes that an earlier turn of the conversation has sent or generated
+    opening: int  # the last block of the first user message; without one, the first block
     is_text: bool  # False when sizes are guesses, as for images
 
     @property
@@ -32,27 +31,24 @@ class Prompt(Struct, frozen=True, gc=False):
         """An adapter shares its base model's replicas, but none of its cache."""
         salt = hash64(name.encode(errors="surrogatepass"))
         hashes = [block ^ salt for block in self.hashes]
-        return Prompt(
-            hashes, self.ends, self.replies, self.conversation ^ salt, self.history, self.is_text
-        )
+        return Prompt(hashes, self.ends, self.replies, self.opening, self.is_text)
 
 
-NO_PROMPT = Prompt([], [], {}, 0, 0, False)
+NO_PROMPT = Prompt([], [], {}, 0, False)
 
 
 class PromptBuilder:
     """Where a block ends depends only on what came before it, so prefixes keep their hashes."""
 
-    __slots__ = ("_ends", "_hashes", "_history", "_is_text", "_replies", "_size", "last", "opening")
+    __slots__ = ("_ends", "_hashes", "_is_text", "_replies", "_size", "last", "opening")
 
     def __init__(self, seed: int) -> None:
         self.last = seed
-        self.opening = 0
+        self.opening: int | None = None
         self._hashes: list[int] = []
         self._ends: list[int] = []
         self._replies: dict[int, int] = {}
         self._size = 0
-        self._history = 0
         self._is_text = True
 
     def __len__(self) -> int:
@@ -86,13 +82,10 @@ class PromptBuilder:
 
     def end_reply(self, first_block: int) -> None:
         self._replies[first_block] = len(self._hashes)
-        self._history = self._size
 
     def build(self) -> Prompt:
         hashes, ends, replies = self._hashes, self._ends, self._replies
         if len(hashes) > MAX_BLOCKS:
             del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
             replies = {first: end for first, end in replies.items() if end < MAX_BLOCKS}
-        return Prompt(
-            hashes, ends, replies, self.opening or self.last, self._history, self._is_text
-        )
+        return Prompt(hashes, ends, replies, self.opening or 0, self._is_text)

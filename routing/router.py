@@ -6,6 +6,7 @@ dispatched it. That is why many gateways decide as one would.
 
 from collections.abc import Callable, Iterator, Sequence
 
+from .forks import Forks
 from .peer_messages import Began, Cached, Ended, FirstToken, Message, Read, Waiting
 from .policy import Candidate, Policy, Request
 from .prompt import Prompt
@@ -18,10 +19,11 @@ class Router:
     def __init__(self) -> None:
         self.replicas: dict[str, Replica] = {}  # by URL
         self.publish: Callable[[Message], None] | None = None  # None while nobody listens
-        self.unheard_share = 0.0  # of all gateways, those whose requests we do not learn of
+        self.is_cut_off = False  # from some peer
         self.flights: dict[int, Flight] = {}  # this gateway's own
         self._peer_flights: dict[str, dict[int, Flight]] = {}
         self._count = 0
+        self._forks = Forks()
 
     def dispatch(
         self,
@@ -43,20 +45,24 @@ class Router:
                 replica.prefill.backlog(now) * per_byte,
                 replica.context_bytes * per_byte,
                 replica.prefill.speed * per_byte,
+                replica.index.users(prompt.hashes[blocks - 1]) if blocks else 0,
             )
             for replica, blocks in zip(replicas, matches, strict=True)
         ]
+        best = max(matches)
+        is_common = best > 0 and self._forks.is_common(prompt.hashes[best - 1])
         request = Request(
             prompt.size * per_byte,
-            prompt.conversation,
-            prompt.history * per_byte * self.unheard_share,
+            self._forks.conversation(prompt),
+            ends[best - 1] * per_byte if is_common else 0.0,
+            _unheard_share(replicas) if self.is_cut_off else 0.0,
         )
         chosen = candidates.index(policy.choose(request, candidates))
         self._count += 1
         replica = replicas[chosen]
         flight = Flight(self._count, replica, prompt.hashes, ends, matches[chosen], streamed)
         self.flights[flight.number] = flight
-        replica.begin(flight, now)
+        self._begin(flight, now)
         if self.publish:
             self.publish(_began(flight))
         return flight, candidates
@@ -90,7 +96,7 @@ class Router:
                     message.cached,
                     message.streamed,
                 )
-                flight.replica.begin(flight, now)
+                self._begin(flight, now)
             case FirstToken() if message.number in flights:
                 flight = flights[message.number]
                 flight.replica.first_token(flight, now)
@@ -131,6 +137,17 @@ class Router:
             for start in range(0, len(hashes), _SNAPSHOT_SLICE):
                 end = start + _SNAPSHOT_SLICE
                 yield Cached(replica.url, hashes[start:end], sizes[start:end])
+
+    def _begin(self, flight: Flight, now: float) -> None:
+        flight.replica.begin(flight, now)
+        is_fork = 0 < flight.cached < len(flight.hashes)
+        self._forks.note(flight.hashes[flight.cached - 1] if is_fork else None)
+
+
+def _unheard_share(replicas: Sequence[Replica]) -> float:
+    """A peer that cannot be heard may just be down. Under load, the engines' own counts tell."""
+    unowned = sum(replica.unowned for replica in replicas)
+    return (unowned + len(replicas)) / (sum(r.requests for r in replicas) + len(replicas))
 
 
 def _began(flight: Flight) -> Began:

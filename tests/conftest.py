@@ -14,7 +14,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-pytest_plugins = ["tests.support.gateways", "tests.support.processes", "tests.support.hosts"]
+pytest_plugins = [
+    "tests.support.gateways",
+    "tests.support.processes",
+    "tests.support.hosts",
+    "tests.support.models",
+]
 
 
 def pytest_asyncio_loop_factories(config, item):

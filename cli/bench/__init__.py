@@ -1,1 +1,5 @@
 """warmgate bench"""
+
+from .command import run
+
+__all__ = ["run"]

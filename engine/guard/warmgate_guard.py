@@ -5,12 +5,15 @@ It runs in vLLM's own environment, so it imports the standard library only.
 
 import hashlib
 import hmac
+import logging
 import os
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
+_PASSED_CHECK = re.compile(r'"GET /(health|metrics|v1/models) HTTP/1.1" 200')
 REFUSAL = (
     b'{"error":{"message":"This is an engine behind warmgate. Send requests to a gateway.",'
     b'"type":"authentication_error","param":null,"code":"invalid_cluster_token"}}'
@@ -26,9 +29,15 @@ def is_allowed(path: str, authorization: bytes) -> bool:
     return sum(hmac.compare_digest(offered, digest) for digest in known) > 0 or path == "/health"
 
 
+def _is_not_a_check(record: logging.LogRecord) -> bool:
+    """Every gateway checks the engine each second, which would bury all else in its log."""
+    return not _PASSED_CHECK.search(record.getMessage())
+
+
 class TokenGuard:
     def __init__(self, app: Callable[[dict[str, Any], Any, Send], Awaitable[None]]) -> None:
         self.app = app
+        logging.getLogger("uvicorn.access").addFilter(_is_not_a_check)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Send) -> None:
         if scope["type"] == "lifespan" or is_allowed(

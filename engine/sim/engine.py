@@ -70,9 +70,10 @@ class Engine:
                 await progress.wait()
                 progress.clear()
                 for choice in choices:
-                    while choice.sent < choice.job.produced:
-                        choice.sent += 1
-                        yield choice, choice.pieces[choice.sent - 1]
+                    while (start := choice.sent) < choice.job.produced:
+                        size = self.batcher.hardware.report_every if start else 1
+                        choice.sent = min(start + size, choice.job.produced)
+                        yield choice, "".join(choice.pieces[start : choice.sent])
         finally:
             for choice in choices:
                 choice.job.aborted = True

@@ -120,6 +120,8 @@ class Routes:
         )
         each = [prompt for prompt in prompts for _ in range(min(body.get("n") or 1, 128))]
         choices = [self._engine.plan(i, prompt, count, *settings) for i, prompt in enumerate(each)]
+        if not choices:
+            raise ValueError("n must be at least 1")
         request_id = request.headers.get("x-request-id") or secrets.token_hex(8)
         head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{request_id}",

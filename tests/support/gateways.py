@@ -140,7 +140,7 @@ class Rig:
             await self.gateway(*upstreams, env=TOKEN, peers=urls, listener=listener, **options)
             for listener in listeners
         ]
-        await until(lambda: not any(g.inner.router.unheard_share for g in group))
+        await until(lambda: not any(g.inner.router.is_cut_off for g in group))
         return group
 
 

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from bench.hosts import Network, can_make_hosts
+from tests.support.ray_cluster import RayCluster
 from tests.support.waiting import require, require_program
 
 
@@ -24,3 +25,8 @@ def network():
 def network_once():
     with _network() as made:
         yield made
+
+
+@pytest.fixture
+def cluster(network, launch):
+    return RayCluster(launch, network)

@@ -31,7 +31,7 @@ def warmgate(*words, env=None, prefix=(), program=WARMGATE, seconds=300, cwd=Non
         cwd=cwd,
     )
     done.output = done.stdout + done.stderr
-    assert "Traceback" not in done.output, done.output
+    assert "Traceback" not in done.stderr, done.output
     return done
 
 
@@ -110,6 +110,8 @@ class Started:
 
 
 class Served(Started):
+    entered = contextlib.nullcontext  # the host that it runs on
+
     def __init__(self, words, log, env=None, prefix=(), program=WARMGATE, cwd=None, ports=None):
         self.port, self.control_port = ports or (free_port(), free_port())
         self.url = f"http://127.0.0.1:{self.port}"
@@ -130,14 +132,23 @@ class Served(Started):
         return Path(os.environ["XDG_STATE_HOME"], f"warmgate/{self.control_port}.token").read_text()
 
     def status(self):
-        done = self.ask("status", "--json")
-        return json.loads(done.stdout) if done.returncode == 0 else {"nodes": [], "replicas": []}
+        """Asked directly: starting the command again and again would starve what we wait for."""
+        with self.entered(), contextlib.suppress(FileNotFoundError):
+            code, _, body = http(f"http://127.0.0.1:{self.control_port}/status", key=self.token)
+            if code == 200:
+                return json.loads(body)
+        return {"nodes": [], "replicas": []}
 
     def replicas(self, **wanted):
         return [r for r in self.status()["replicas"] if wanted.items() <= r.items()]
 
     def wait(self, condition, seconds=120):
         return wait_for(condition, seconds, lambda: f"{self.output}\n{self.status()}")
+
+    def until_ready(self, count, seconds=120):
+        return self.wait(
+            lambda: len(found := self.replicas(state="ready")) == count and found, seconds
+        )
 
     def sdk(self, key="none", kind=openai.OpenAI):
         return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0)

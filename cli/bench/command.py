@@ -1,0 +1,96 @@
+"""Checks what can be checked before a long run, runs it, and reports."""
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+from collections.abc import Sequence
+
+import aiohttp
+import uvloop
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ...gateway.keys import KEYS_VARIABLE
+from ...gateway.watch import describe_failure
+from ...routing.tokens import split_secrets
+from ..failure import BadUsage, Failure
+from ..listening import urls
+from . import report
+from .client import Client, Result
+from .trace import Row, read_trace
+from .workloads import Chats, replay
+
+
+def run(args: argparse.Namespace) -> int:
+    bases = [str(url).rstrip("/") for url in urls(args.url, "--url")]
+    if not bases:
+        raise BadUsage("--url needs at least one URL.")
+    if args.plot and not (
+        args.plot.suffix in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()
+    ):
+        raise BadUsage("--plot needs a .png, .svg or .pdf file in a folder that exists.")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise Failure("--plot needs matplotlib: pip install matplotlib")
+    if not args.trace and (args.requests or args.speed != 1):
+        raise BadUsage(
+            "--requests and --speed go with --trace. Size chats with --chats and --turns."
+        )
+    trace = read_trace(args.trace, args.requests) if args.trace else None
+    results = uvloop.run(_measure(args, bases, trace))
+    found = report.figures(results)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    else:
+        report.print_figures(found)
+    if args.plot:
+        report.plot(results, args.plot)
+    return 1 if found["failed"] else 0
+
+
+async def _measure(
+    args: argparse.Namespace, bases: Sequence[str], trace: Sequence[tuple[float, Row]] | None
+) -> list[Result]:
+    # New text by default: or a second run would find the first one's in the caches.
+    seed = random.getrandbits(32) if args.seed is None else args.seed
+    keys = split_secrets(os.environ.get(KEYS_VARIABLE, ""))
+    headers = {"Content-Type": "application/json"}
+    if keys:
+        headers["Authorization"] = f"Bearer {keys[0]}"
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
+    ) as session:
+        models = [await _find_model(session, base, args.model) for base in bases]
+        client = Client(session, bases, models[0], seed)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            bar = progress.add_task(
+                "requests", total=len(trace) if trace else args.chats * args.turns
+            )
+            client.on_result = lambda _: progress.advance(bar)
+            if trace:
+                await replay(client, trace, args.speed, seed)
+            else:
+                sizes = args.system_tokens, args.turn_tokens, args.reply_tokens
+                await Chats(args.chats, args.turns, *sizes, args.concurrency).hold(client, seed)
+    return client.results
+
+
+async def _find_model(session: aiohttp.ClientSession, base: str, wanted: str | None) -> str:
+    try:
+        async with session.get(f"{base}/v1/models") as reply:
+            if reply.status == 401:
+                raise Failure(f"{base} needs a key. Set {KEYS_VARIABLE}.")
+            names = [str(card["id"]) for card in json.loads(await reply.read())["data"]]
+    except (aiohttp.ClientError, OSError) as error:
+        raise Failure(f"{base} {describe_failure(error)[0]}.") from None
+    except (ValueError, KeyError, TypeError):
+        names = []
+    if not names and not wanted:
+        raise Failure(f"{base} lists no model. Pass --model.")
+    if names and wanted and wanted not in names:
+        raise Failure(f"{base} has no model {wanted}. It has: {', '.join(names)}.")
+    return wanted or names[0]

@@ -1,0 +1,33 @@
+"""warmgate doctor"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ..engine.spec import Config
+from .files import read_config
+from .on_ray import run_on_ray
+from .tables import print_table
+
+if TYPE_CHECKING:
+    from ..engine.doctor import Finding
+
+
+def run(args: argparse.Namespace) -> int:
+    config = read_config(args.config) if args.config else Config()
+
+    async def examine() -> "list[Finding]":
+        from ..engine.doctor import Doctor
+
+        return await Doctor(config, has_file=bool(args.config)).examine()
+
+    findings = run_on_ray(args.ray_address, examine)
+    problems = sum(finding.level == "problem" for finding in findings)
+    if args.json:
+        document = {"ok": not problems, "findings": findings}
+        print(msgspec.json.format(msgspec.json.encode(document)).decode())
+    else:
+        print_table(["NODE", "CHECK", "RESULT", ""], map(msgspec.structs.astuple, findings))
+        print(f"\nProblems: {problems or 'none'}.")
+    return 1 if problems else 0

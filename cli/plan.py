@@ -1,0 +1,56 @@
+"""warmgate plan"""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from ..engine.cluster import load_cluster
+from ..engine.placement import Part
+from ..engine.plan import Plan, make_plan
+from ..engine.sources import inspect_models
+from ..engine.spec import ModelSpec
+from .files import file_errors, read_config
+from .on_ray import run_on_ray
+from .tables import print_table
+
+
+def run(args: argparse.Namespace) -> int:
+    specs = read_config(args.config).models
+    if args.cluster:
+        with file_errors():
+            nodes = load_cluster(args.cluster)
+        plan = make_plan(specs, inspect_models(specs, os.environ), nodes, is_live=False)
+    else:
+        plan = run_on_ray(args.ray_address, lambda: _plan_live(specs))
+    if args.json:
+        print(msgspec.json.format(msgspec.json.encode(plan)).decode())
+    else:
+        _print(plan)
+    return 0 if plan.fits else 1
+
+
+async def _plan_live(specs: Sequence[ModelSpec]) -> Plan:
+    from ..engine.survey import plan_live, survey
+
+    return await plan_live(specs, await survey(specs))
+
+
+def _print(plan: Plan) -> None:
+    rows = [
+        (replica.model if rank == 0 else "", part.node, part.ranks, _gpus(part), f"{part.cpus:g}")
+        for replica in plan.replicas
+        for rank, part in enumerate(replica.parts)
+    ]
+    if rows:
+        print_table(["REPLICA OF", "NODE", "RANKS", "GPUS", "CPUS"], rows)
+        print()
+    for text in (*plan.notes, *plan.problems):
+        print(f"{text}\n")
+    print("It fits." if plan.fits else "It does not fit.")
+
+
+def _gpus(part: Part) -> str:
+    cards = ",".join(map(str, part.cards))
+    return f"{part.gpus:g} (card {cards})" if cards else "0"

@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import warmgate
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cluster", "gpus"),
+    [
+        ("pipeline-over-two-nodes", "two-small-gpus", [[1, 1]]),
+        ("tensor-over-two-nodes", "two-small-gpus", [[1, 1]]),
+        ("shared-gpu", "one-a100", [[0.5], [0.1]]),
+        ("four-shares-on-two-gpus", "two-gpus", [[0.4], [0.4], [0.6], [0.6]]),
+        ("pipeline-on-cpus", "two-cpu-nodes", [[0, 0]]),
+    ],
+)
+def test_each_example_fits_its_cluster(name, cluster, gpus):
+    files = ["-c", EXAMPLES / f"{name}.yaml", "--cluster", EXAMPLES / f"clusters/{cluster}.yaml"]
+    done = warmgate("plan", *files, "--json", env=OFFLINE)
+    plan = json.loads(done.stdout)
+    assert (done.returncode, plan["fits"], plan["problems"]) == (0, True, [])
+    assert [[part["gpus"] for part in replica["parts"]] for replica in plan["replicas"]] == gpus
+
+
+def test_a_models_own_config_is_read(launch):
+    (launch.folder / "config.json").write_text('{"text_config": {"num_attention_heads": 9}}')
+    file = launch.file({"source": str(launch.folder), "tensor_parallel": 2})
+    done = warmgate("plan", "-c", file, "--cluster", EXAMPLES / "clusters/two-gpus.yaml")
+    assert done.returncode == 1 and "9 attention heads" in done.stdout
+
+
+def test_a_bad_cluster_file(launch):
+    (cluster := launch.folder / "cluster.yaml").write_text("nodes:\n  - {name: a, cpus: 1, gpu: 1}")
+    done = warmgate("plan", "-c", EXAMPLES / "shared-gpu.yaml", "--cluster", cluster)
+    assert done.returncode == 2 and "cluster.yaml:2:" in done.stderr and "`gpus`" in done.stderr

@@ -1,0 +1,141 @@
+from pathlib import Path
+
+import pytest
+
+from warmgate.engine.config_file import config_for_model, load_config
+from warmgate.engine.typed_yaml import FileError
+
+CLEAN = """\
+gateway: {port: 9000}
+models:
+  - name: chât
+    source: org/model
+    max_requests: 8
+    engine_args:
+      max_model_len: 8000
+"""
+MODEL = "models:\n  - source: a/b\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        path = tmp_path / "w.yaml"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_config(path)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("_", "-"),
+        CLEAN.replace("max_model_len", "--max-model-len"),
+        CLEAN.replace("9000", '"9000"'),
+        CLEAN.replace(" ", "\xa0"),
+        f"---\n{CLEAN}    env:\n\n",
+    ],
+    ids=range(11),
+)
+def test_a_file_reads_the_same_however_it_was_saved(load, variant):
+    config = load(variant)
+    assert config == load(CLEAN)
+    assert (config.models[0].name, config.models[0].flags) == ("chât", ["--max-model-len", "8000"])
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        (MODEL + "    replica: 2\n", 3, ["models[0].replica", "`replicas`"]),
+        (MODEL + "    max_model_len: 2\n", 3, ["under `engine_args`"]),
+        (MODEL + "gatway: {}\n", 3, ["`gateway`"]),
+        (MODEL + "gateway:\n  limits:\n    body_byte: 1\n", 5, ["`body_bytes`"]),
+        (MODEL + "    gpu: 1\n    gpu: 0\n", 4, ["repeated from line 3"]),
+        (MODEL + "    engine_args:\n      a-b: 1\n      a_b: 2\n", 5, ["repeated"]),
+        (MODEL + "  - source: a/b\n", 3, ["a/b is repeated from line 2"]),
+        (MODEL + "    replicas: many\n", 3, ["replicas", "whole number"]),
+        (MODEL + "    replicas: -1\n", 3, [">= 0"]),
+        (MODEL + "    replicas: 1.5\n", 3, ["whole number"]),
+        (MODEL + "    engine: vlm\n", 3, ["engine", "`vllm`"]),
+        (MODEL + "    gpu: 2\n", 3, ["tensor_parallel"]),
+        (MODEL + "    gpu: .nan\n", 3, ["gpu"]),
+        (MODEL + "    gpu: 0.5\n    tensor_parallel: 2\n", 3, ["gpu: 0.5", "tensor_parallel: 2"]),
+        (
+            MODEL + "    gpu: 0.5\n    engine_args: {gpu-memory-utilization: 0.9}\n",
+            4,
+            ["gpu: 0.5", "gpu_memory_utilization"],
+        ),
+        (MODEL + "    engine_args: {task: embed}\n", 3, ["runner: pooling"]),
+        (MODEL + "    engine_args: {data_parallel_size: 2}\n", 3, ["`replicas`"]),
+        (MODEL + "    engine_args: {port: 1}\n", 3, ["gateway.port"]),
+        (MODEL + "    engine_args: {tp: 2}\n", 3, ["`tensor_parallel`"]),
+        (MODEL + "    engine_args: {api_key: x}\n", 3, ["WARMGATE_API_KEYS"]),
+        (MODEL + "    engine_args: [--a]\n", 3, ["mapping"]),
+        (MODEL + "    env: {CUDA_VISIBLE_DEVICES: 1}\n", 3, ["Ray picks"]),
+        (MODEL + "routing: {policy: prefx}\n", 3, ["Did you mean prefix"]),
+        (MODEL + "routing: {policy: 'no.such:Class'}\n", 3, ["No module named"]),
+        (MODEL + "\tgpu: 1\n", 3, ["tab"]),
+        (MODEL + "    name: {{ template }}\n", 3, ["template"]),
+        (MODEL + "    name: !!python/object:os.system x\n    gpu: !x 1\n", 4, ["YAML"]),
+        (MODEL + "---\n" + MODEL, 3, ["YAML"]),
+        (MODEL.encode() + b"    name: \xe9\n", 3, ["UTF-8"]),
+        ("models:\n  - name: x\n", 2, ["`source` is missing"]),
+        ("models: []\n", 1, ["at least one"]),
+        ("- a\n", 1, ["mapping"]),
+        ("# nothing\n", 1, ["empty"]),
+    ],
+)
+def test_a_mistake_is_answered_with_its_line_and_a_way_out(load, text, line, words):
+    with pytest.raises(FileError) as raised:
+        load(text)
+    assert f"w.yaml:{line}: " in str(raised.value)
+    assert all(word in str(raised.value) for word in words)
+
+
+def test_text_stays_as_it_was_typed(load):
+    [model] = load(MODEL + "    name: 3.10\n    env: {A: on, B: 010, C_-d: 1}\n").models
+    assert (model.name, model.env) == ("3.10", {"A": "on", "B": "010", "C_-d": "1"})
+
+
+def test_anchors_and_merges(load):
+    first, second = load(
+        "models:\n  - &a {source: a/b, gpu: 1}\n  - {<<: *a, name: c, gpu: 0}\n"
+    ).models
+    assert (first.gpu, second.source, second.gpu) == (1, "a/b", 0)
+
+
+def test_engine_args_become_flags(load):
+    args = (
+        "{a_b: true, c: false, d: null, e: [x, {k_k: 1}], f: {g_h: [1]}, i: -1, j.k_l: true,"
+        " revision: 2024-08-26, m: 1e-3}"
+    )
+    assert load(f"{MODEL}    engine_args: {args}\n").models[0].flags == [
+        *("--a-b", "--no-c", "--e", "x", '{"k_k": 1}', "--f", '{"g_h": [1]}', "--i=-1"),
+        *("--j.k_l", "true", "--revision", "2024-08-26", "--m", "0.001"),
+    ]
+
+
+def test_a_folder_is_found_from_the_file(load, tmp_path):
+    (tmp_path / "weights").mkdir()
+    [model] = load("models: [{source: ./weights}]").models
+    assert (model.name, model.source) == ("./weights", str(tmp_path / "weights"))
+
+
+def test_flags_on_the_command_line():
+    flags = ["-tp", "2", "--served-model-name=x", "--max-model-len", "-1", "-O3"]
+    [model] = config_for_model("a/b", 1, "vllm", flags).models
+    assert (model.tensor_parallel, model.name, model.flags) == (2, "x", flags[3:])
+    with pytest.raises(FileError, match="`replicas`"):
+        config_for_model("a/b", 1, "vllm", ["-dp", "2"])
+
+
+def test_the_examples_load():
+    examples = list(Path(__file__).parents[2].glob("examples/*.yaml"))
+    assert examples and all(load_config(path).models for path in examples)

@@ -1,0 +1,76 @@
+from msgspec.structs import replace
+
+from warmgate.engine.engine_args import parse_flags
+from warmgate.engine.find_vllm import Vllm, find_vllm
+from warmgate.engine.launch import Launch, Site, command, environment
+from warmgate.engine.model_facts import Inspection, ModelFacts
+from warmgate.engine.spec import ModelSpec
+
+SITE = Site("10.0.0.2", "eth1", 21000, (), Vllm("/env/bin/vllm", "0.35.0"), {})
+SMALL = ModelFacts(parameters=135_000_000, layers=30, heads=9, kv_heads=3, head_size=64)
+
+
+def launch(gpu=0.0, facts=SMALL, **spec):
+    spec = ModelSpec("a/b", name="m", **spec)
+    return Launch(spec, Inspection(facts), "secret", gpu, 1, 0, "10.0.0.1", 21001, 3)
+
+
+def options(one, site=SITE):
+    return parse_flags(command(one, site)[3:])
+
+
+def test_a_cpu_gets_settings_that_work_and_a_gpu_gets_vllms_own():
+    on_cpu = options(launch())
+    assert (on_cpu["dtype"], on_cpu["enforce_eager"]) == ("float32", "true")
+    assert int(on_cpu["kv_cache_memory_bytes"]) == 2 * 30 * 3 * 64 * 4 * 16_384
+    assert environment(launch(), SITE)["OMP_NUM_THREADS"] == "3"
+    assert "dtype" not in options(launch(facts=replace(SMALL, parameters=8 * 10**9)))
+    assert not options(launch(gpu=1)).keys() & {"dtype", "enforce_eager", "gpu_memory_utilization"}
+
+
+def test_the_users_own_settings_win():
+    args = {"dtype": "bfloat16", "enforce_eager": False, "gpu_memory_utilization": 0.2}
+    words = command(launch(engine_args=args), SITE)
+    assert words.count("--dtype") == 1 and "bfloat16" in words
+    assert "--enforce-eager" not in words and "--kv-cache-memory-bytes" not in words
+    site = replace(
+        SITE, environment={"OMP_NUM_THREADS": "7", "NCCL_SOCKET_IFNAME": "ib", "A": "node"}
+    )
+    found = environment(launch(env={"A": "model"}), site)
+    assert (found["OMP_NUM_THREADS"], found["NCCL_SOCKET_IFNAME"], found["A"]) == (
+        "7",
+        "ib",
+        "model",
+    )
+
+
+def test_an_engine_gets_no_rubbish_and_no_secret_but_its_own():
+    inherited = {
+        "VLLM_PORT": "tcp://x",
+        "VLLM_HOST_IP": "x",
+        "WARMGATE_API_KEYS": "k",
+        "HF_TOKEN": "h",
+    }
+    found = environment(launch(), replace(SITE, environment=inherited))
+    assert (found["VLLM_HOST_IP"], found["HF_TOKEN"]) == ("10.0.0.2", "h")
+    assert not found.keys() & {"VLLM_PORT", "WARMGATE_API_KEYS"}
+    assert "secret" not in " ".join(command(launch(), SITE))
+
+
+def test_which_vllm_is_found(tmp_path):
+    def install(folder, version):
+        (folder / "bin").mkdir(parents=True)
+        (folder / "bin/vllm").touch(0o755)
+        info = folder / f"lib/python3.11/site-packages/vllm-{version}.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+
+    env = {"XDG_DATA_HOME": str(tmp_path), "PATH": str(tmp_path / "own/bin")}
+    assert "warmgate install-vllm" in find_vllm(None, env).problem
+    install(tmp_path / "own", "1+cpu")
+    install(tmp_path / "warmgate/vllm", "2+cpu")
+    assert find_vllm(None, env).version == "1+cpu"  # half an installation does not count
+    (tmp_path / "warmgate/vllm/installed").touch()
+    assert find_vllm(None, env).version == "2+cpu"
+    assert find_vllm(str(tmp_path / "own/bin/vllm"), env).version == "1+cpu"
+    assert "/none" in find_vllm("/none", env).problem

@@ -1,0 +1,198 @@
+import functools
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from warmgate.engine.cluster import WHOLE, Node, NodeState, units
+from warmgate.engine.demand import demand_of
+from warmgate.engine.model_facts import Inspection, ModelFacts
+from warmgate.engine.placement import place
+from warmgate.engine.plan import make_plan
+from warmgate.engine.spec import ModelSpec
+
+LARGE = ModelFacts(parameters=14 * 10**9, heads=40, layers=48)  # 26 GiB of weights
+
+
+def nodes(*gpus, cpus=20, **facts):
+    return [NodeState.empty(Node(f"n{i}", cpus, count, **facts)) for i, count in enumerate(gpus)]
+
+
+def plan(cluster, *models, facts=None):
+    specs = [ModelSpec("s", **{"name": f"m{i}", **model}) for i, model in enumerate(models)]
+    found = {spec.name: Inspection(facts or ModelFacts()) for spec in specs}
+    return make_plan(specs, found, cluster, is_live=False)
+
+
+def shapes(made):
+    return [[(part.node, part.gpus) for part in replica.parts] for replica in made.replicas]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "tensor", "pipeline", "expected"),
+    [
+        ((1, 1), 2, 1, [1, 1]),
+        ((1, 1, 2), 2, 1, [2]),
+        ((4, 4, 2, 2), 4, 2, [4, 4]),
+        ((8, 8, 8), 4, 3, [4, 4, 4]),  # two nodes would split a tensor-parallel group
+        ((8, 8), 4, 3, [6, 6]),
+        ((3, 1, 1, 1), 4, 1, [1, 1, 1, 1]),
+    ],
+)
+def test_the_fewest_nodes_with_the_same_number_of_ranks(gpus, tensor, pipeline, expected):
+    made = plan(nodes(*gpus), {"tensor_parallel": tensor, "pipeline_parallel": pipeline})
+    assert [part.gpus for part in made.replicas[0].parts] == expected
+
+
+def test_ranks_on_cpus_span_nodes_rather_than_share_a_core():
+    model = {"pipeline_parallel": 2}
+    assert len(plan(nodes(0, 0), model).replicas[0].parts) == 1
+    assert len(plan(nodes(0, 0), model | {"cpus": 1}).replicas[0].parts) == 2
+    assert len(plan(nodes(0, 0, cpus=1), model).replicas[0].parts) == 2
+    assert plan(nodes(0, cpus=1), model).fits
+
+
+def test_replicas_spread_without_stranding_a_larger_model():
+    assert shapes(plan(nodes(2, 2), {"replicas": 2})) == [[("n0", 1)], [("n1", 1)]]
+    made = plan(nodes(2, 2), {"replicas": 2}, {"tensor_parallel": 2})
+    assert made.fits and shapes(made)[2] == [("n0", 2)]
+
+
+def test_a_packing_that_largest_first_misses():
+    assert plan(nodes(2), *({"gpu": share} for share in (0.4, 0.4, 0.3, 0.3, 0.3, 0.3))).fits
+
+
+def test_when_some_must_wait_every_model_gets_one_first():
+    made = plan(nodes(2), {"replicas": 5}, {"gpu": 0.5})
+    assert [replica.model for replica in made.replicas] == ["m0", "m1"]
+
+
+def test_one_engines_ranks_get_the_same_vllm():
+    cluster = [replace(s, engines={"m0": v}) for s, v in zip(nodes(1, 1, 1), "aba", strict=True)]
+    assert shapes(plan(cluster, {"tensor_parallel": 2})) == [[("n0", 1), ("n2", 1)]]
+    assert "vLLM b" in plan(cluster[:2], {"tensor_parallel": 2}).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "models", "words"),
+    [
+        (
+            nodes(1, 0),
+            [{"tensor_parallel": 2}],
+            ["needs 2 GPUs", "has 1", "n1: reports no GPU", "add a node with 1 GPU"],
+        ),
+        (
+            nodes(1),
+            [{"gpu": 0.95, "cpus": 12}, {"gpu": 0.1, "cpus": 2}],
+            ["1.05 GPUs asked", "has 1", "lower `gpu` to 0.9 for m0"],
+        ),
+        (nodes(2), [{"gpu": 0.6}] * 3, ["cannot span two cards", "0.4, 0.4 left", "`gpu` to 0.4"]),
+        (nodes(1), [{"cpus": 32}], ["20 of 20 CPUs free", "lower `cpus` to 20"]),
+        (nodes(2), [{"replicas": 5}], ["lower `replicas` by 3"]),
+        (nodes(1, accelerator="A100"), [{"accelerator": "A10"}], ["A100, not A10", "drop"]),
+        (nodes(0), [{"gpu": 1}], ["has 0", "add a node with 1 GPU"]),
+    ],
+)
+def test_what_does_not_fit_says_why_and_what_would(cluster, models, words):
+    [problem] = plan(cluster, *models).problems
+    assert all(word in problem for word in words), problem
+
+
+@pytest.mark.parametrize(
+    ("cluster", "model", "words"),
+    [
+        (nodes(4), {"tensor_parallel": 3}, ["40 attention heads", "1, 2, 4, 5, 8"]),
+        (nodes(1, gpu_memory_gib=80), {"gpu": 0.25}, ["26.1 GiB", "18.0", "raise `gpu` to 0.45"]),
+        (nodes(4, gpu_memory_gib=16), {}, ["26.1 GiB", "`pipeline_parallel: 3`"]),
+    ],
+)
+def test_what_the_models_own_config_rules_out(cluster, model, words):
+    [problem] = plan(cluster, model, facts=LARGE).problems
+    assert all(word in problem for word in words), problem
+
+
+def ray_grants(cards, amount):
+    """Written apart from the product's own model of Ray."""
+    cards = list(cards)
+    if amount >= WHOLE:
+        for _ in range(amount // WHOLE):
+            if WHOLE not in cards:
+                return None
+            cards[cards.index(WHOLE)] = 0
+    elif amount:
+        fitting = [free for free in cards if free >= amount]
+        if not fitting:
+            return None
+        cards[cards.index(min(fitting))] -= amount
+    return tuple(cards)
+
+
+@functools.cache
+def reachable(cluster, demands):
+    """Tries every order of reserving, every shape and every set of nodes."""
+    for first, demand in enumerate(demands):
+        for count in [n for n in range(1, len(cluster) + 1) if demand.ranks % n == 0]:
+            for chosen in itertools.combinations(range(len(cluster)), count):
+                after = list(cluster)
+                for n in chosen:
+                    cpus, cards = cluster[n]
+                    after[n] = (
+                        cpus - demand.cpus,
+                        ray_grants(cards, demand.gpu * demand.ranks // count),
+                    )
+                if all(cpus >= 0 and cards is not None for cpus, cards in after) and reachable(
+                    tuple(sorted(after)), demands[:first] + demands[first + 1 :]
+                ):
+                    return True
+    return not demands
+
+
+def cases(most_nodes, most_models, most_gpus):
+    node = st.tuples(st.integers(2, 10), st.integers(0, most_gpus))
+    share = st.fixed_dictionaries(
+        {"gpu": st.sampled_from([0, 0.2, 0.3, 0.3, 0.4, 0.4, 0.5, 0.6, 0.7])}
+    )
+    sizes = st.sampled_from([1, 1, 2])
+    whole = st.fixed_dictionaries(
+        {"gpu": st.just(1), "tensor_parallel": sizes, "pipeline_parallel": sizes}
+    )
+    model = st.tuples(share | share.map(dict) | whole, st.integers(0, 4))
+
+    def build(shapes, models):
+        cluster = [NodeState.empty(Node(f"n{i}", *shape)) for i, shape in enumerate(shapes)]
+        specs = [
+            ModelSpec("s", f"m{i}", cpus=cpus, **rest) for i, (rest, cpus) in enumerate(models)
+        ]
+        return cluster, [demand_of(spec, ModelFacts(), cluster) for spec in specs]
+
+    return st.builds(
+        build,
+        st.lists(node, min_size=1, max_size=most_nodes),
+        st.lists(model, min_size=3, max_size=most_models),
+    )
+
+
+@given(cases(most_nodes=8, most_models=25, most_gpus=8))
+def test_nothing_is_over_committed_and_ray_would_pick_the_planned_cards(case):
+    cluster, demands = case
+    cards, cpus = {state.node.name: state.free_cards for state in cluster}, Counter()
+    for index, parts in place(demands, cluster).placed.items():
+        assert {part.ranks * len(parts) for part in parts} == {demands[index].ranks}
+        assert len({part.node for part in parts}) == len(parts)
+        for part in parts:
+            before = cards[part.node]
+            cards[part.node] = after = ray_grants(before, units(part.gpus))
+            assert part.cards == tuple(n for n, free in enumerate(before) if after[n] != free)
+            cpus[part.node] += part.cpus
+    assert all(cpus[state.node.name] <= state.node.cpus for state in cluster)
+
+
+@settings(max_examples=500)
+@given(cases(most_nodes=3, most_models=6, most_gpus=3))
+def test_does_not_fit_agrees_with_exhaustive_search(case):
+    cluster, demands = case
+    free = tuple((state.free_cpus, state.free_cards) for state in cluster)
+    assert (not place(demands, cluster).left_out) == reachable(free, tuple(demands))

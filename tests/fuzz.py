@@ -1,0 +1,133 @@
+"""Coverage-guided fuzzing of every parser that is ours. Needs `pip install atheris`.
+
+python -m tests.fuzz TARGET [-max_total_time=60]
+"""
+
+import asyncio
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+import msgspec
+
+with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
+    from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
+    from tests.support.wire import read_answer
+    from warmgate.engine.config_file import load_config
+    from warmgate.engine.typed_yaml import FileError
+    from warmgate.gateway.engine_metrics import read_metrics
+    from warmgate.gateway.errors import Refusal
+    from warmgate.gateway.events import EventSplitter
+    from warmgate.gateway.headers import tolerate
+    from warmgate.gateway.routes import FORWARDED
+    from warmgate.gateway.summary import summarize
+    from warmgate.routing import peer_messages as peer
+    from warmgate.routing.replica import Reading, Replica
+    from warmgate.routing.router import Router
+
+
+def pieces(data):
+    size = data[-1] % 40 + 1 if data else 1
+    return [data[at : at + size] for at in range(0, len(data), size)]
+
+
+def answer(data):
+    read_answer(pieces(data))
+
+
+def events(data):
+    splitter = EventSplitter()
+    assert b"".join(map(splitter.feed, pieces(data))) + splitter.rest() == data
+
+
+def head(data):
+    assert tolerate(data).endswith(data.partition(b"\r\n\r\n")[2])
+
+
+def body(data):
+    for path in ("/v1/chat/completions", "/v1/responses"):
+        with contextlib.suppress(Refusal):
+            summarize(FORWARDED[path], data, "", 0, 128)
+
+
+def form(data):
+    with contextlib.suppress(Refusal):
+        kind, _, rest = data.partition(b"|")
+        summarize(
+            FORWARDED["/v1/audio/translations"], rest, kind.decode(errors="surrogateescape"), 0, 9
+        )
+
+
+def metrics(data):
+    peer.encode_batch([peer.Read("", read_metrics(data.decode(errors="replace"), 1, 0))])
+
+
+def peers(data):
+    router = Router()
+    router.replicas["r"] = replica = Replica("r", "r", 1)
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        for message in peer.decode_batch(data):
+            router.hear("peer", message, 0)
+    router.drop_peer("peer", 0)
+    assert replica.owned == replica.context_bytes == 0
+
+
+def config(data):
+    file = scratch / "file.yaml"
+    file.write_bytes(data.replace(b"policy", b"_"))  # a policy's name would be imported
+    with contextlib.suppress(FileError):
+        msgspec.json.encode([model.flags for model in load_config(file).models])
+
+
+SEEDS = {
+    answer: [
+        STREAM_HEAD + chunk(event("a")) + chunk(DONE) + END,
+        b"HTTP/1.1 100 A\r\n\r\n" + whole(),
+    ],
+    events: [event("a") + b":\r\n\r\n"],
+    head: [b"POST / HTTP/1.1\r\nUser-Agent: a\r\nuser-agent: b\r\n\r\n{}"],
+    body: [
+        b'{"model":"m","tools":[1],"system":"s","cache_salt":"x","messages":[{"role":"assistant",'
+        b'"content":[{"type":"tool_result","content":[{"type":"image"},{"text":"\\ud83d"}]}]}]}',
+        b'{"prompt":[[1,2],"a",{"content":[]}],"input":[{"type":"function_call","role":null}]}',
+    ],
+    form: [
+        b'multipart/form-data; boundary=b|--b\r\nContent-Disposition: form-data; name="model"'
+        b"\r\n\r\nm\r\n--b--\r\n"
+    ],
+    metrics: [
+        b'vllm:cache_config_info{block_size="1",num_gpu_blocks="2"} 1\nvllm:num_requests_running 2'
+    ],
+    peers: [
+        peer.encode_batch(
+            [
+                peer.Began(1, "r", [1, 2], [3, 4], 1, True),
+                peer.FirstToken(1),
+                peer.Ended(1, 5),
+                peer.Cached("r", [7], [8]),
+                peer.Read("r", Reading(9)),
+                peer.Waiting({"r": 1}),
+            ]
+        )
+    ],
+    config: [path.read_bytes() for path in Path("examples").glob("*.yaml")]
+    + [b"models: [&a {source: ~/a, env: {A: 1}, engine_args: {a: [!!int 1]}}, {<<: *a, name: b}]"],
+}
+
+
+async def main(target):
+    (corpus := scratch / "corpus").mkdir()
+    for number, seed in enumerate(SEEDS[target]):
+        (corpus / str(number)).write_bytes(seed)
+    atheris.Setup([sys.argv[0], str(corpus), *sys.argv[2:]], target)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    targets = {target.__name__: target for target in SEEDS}
+    if sys.argv[1:2] == [] or sys.argv[1] not in targets:
+        sys.exit(f"Name one of: {', '.join(targets)}")
+    scratch = Path(tempfile.mkdtemp())
+    asyncio.run(main(targets[sys.argv[1]]))

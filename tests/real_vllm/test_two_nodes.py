@@ -1,0 +1,50 @@
+"""One real engine over two hosts gives the greedy text of a single process."""
+
+import json
+
+import pytest
+
+from tests.support.models import CHAT_MODEL, downloaded
+from tests.support.processes import http
+
+pytestmark = pytest.mark.vllm
+# SmolLM2's nine heads do not divide by two.
+GPT2 = "distilbert/distilgpt2"
+REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def single_process(launch_once):
+    sources = [downloaded(CHAT_MODEL), downloaded(GPT2)]
+    served = launch_once.serve("-c", launch_once.file(*({"source": s} for s in sources))).ready(400)
+    answers = [http(f"{served.url}/v1/completions", REQUEST | {"model": s})[2] for s in sources]
+    served.close()
+    return {s: json.loads(a)["choices"][0]["text"] for s, a in zip(sources, answers, strict=True)}
+
+
+@pytest.mark.parametrize(
+    ("source", "tensor", "pipeline"), [(CHAT_MODEL, 1, 2), (GPT2, 2, 1), (GPT2, 2, 2)]
+)
+def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor, pipeline):
+    for _ in range(2):
+        cluster.add(
+            cpus=tensor * pipeline // 2, env={"VLLM_HOST_IP": "x", "VLLM_PORT": "tcp://x:1"}
+        )
+    model = {
+        "name": "m",
+        "source": source,
+        "tensor_parallel": tensor,
+        "pipeline_parallel": pipeline,
+    }
+    served = cluster.serve(model)
+    served.wait(
+        lambda: any(r["state"] == "ready" or r["last_failure"] for r in served.replicas()), 450
+    )
+    [replica] = served.replicas()
+    assert not replica["last_failure"]
+    assert [part["node"] for part in replica["parts"]] == [host.address for host in cluster.hosts]
+    cluster.until_ready()
+    for host in cluster.hosts:
+        answer = json.loads(cluster.http(host, "/v1/completions", REQUEST)[2])
+        assert answer["choices"][0]["text"] == single_process[source]
+    assert served.ask("down").returncode == 0 and not cluster.warmgates_processes()
