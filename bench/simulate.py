@@ -87,7 +87,7 @@ def _full_index_mib(replicas: int, message_bytes: int) -> float:
         prompt = read_prompt({"messages": messages}, 0)
         router.release(router.dispatch(prompt, True, [replica], load_policy("prefix"), 0)[0], 1, 0)
     alone = tracemalloc.get_traced_memory()[0]
-    replica.index.forget()
+    replica.forget()
     size = alone - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return round(size * replicas / 2**20)

@@ -61,9 +61,11 @@ class Progress:
             if is_trouble or f"node {node.name}" in self._said:
                 lines[f"node {node.name}"] = f": {node.reason or 'it works again'}"
         for replica in status.replicas:
-            lines[replica.id] = f"  {replica.state}" + (
-                f": {replica.reason}" * bool(replica.reason)
-            )
+            if replica.last_failure:  # a replica is `failed` for too short a time to be seen
+                lines[f"{replica.id}  failed"] = f": {replica.last_failure}"
+            if replica.state != "failed":
+                reason = f": {replica.reason}" if replica.reason else ""
+                lines[replica.id] = f"  {replica.state}{reason}"
         for subject, text in lines.items():
             if self._said.get(subject) != text:
                 say(f"[{time.monotonic() - self._started:4.0f} s] {subject}{text}")

@@ -41,7 +41,7 @@ class Options(Struct, frozen=True):
 
 def engine_of(spec: ModelSpec) -> ModelSpec:
     """The spec without the keys that a running engine does not care about."""
-    return replace(spec, replicas=0, max_requests=1, policy=None)
+    return replace(spec, replicas=1, max_requests=1, policy=None)
 
 
 class Controller:
@@ -137,7 +137,7 @@ class Controller:
             controller=http_url(self._address, options.control_port),
             host=settings.host,
             # Several raylets on one machine cannot all have the port.
-            port=settings.port if node.name == node.ray.name else 0,
+            port=settings.port if self.nodes.is_first_at_its_address(node) else 0,
             no_auth=options.no_auth,
             secrets={**options.gateway_secrets, CLUSTER_TOKEN_VARIABLE: ",".join(options.tokens)},
             control_port=options.control_port,
@@ -156,7 +156,7 @@ class Controller:
             ready = [r for r in own if r.state == "ready"]
             # An engine's last lines are for the operator, not for clients.
             reasons = (f"{r.id} is {r.state}. {r.reason.split(' Its last lines:')[0]}" for r in own)
-            reason = "" if ready else next(reasons, "`replicas` is 0").strip()
+            reason = "" if ready else next(reasons, "").strip()
             models.append(ModelEntry(spec.name, reason, spec.policy))
             replicas += [
                 ReplicaEntry(r.id, r.run.url, spec.max_requests)

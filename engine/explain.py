@@ -13,9 +13,13 @@ _NODES_NAMED = 6
 
 
 def explain(
-    demands: Sequence[Demand], nodes: Sequence[NodeState], placement: Placement
+    demands: Sequence[Demand],
+    nodes: Sequence[NodeState],
+    placement: Placement,
+    running: Sequence[tuple[Demand, Part]] = (),
 ) -> dict[str, str]:
     """By model, for those with a replica left out."""
+    neighbours = [*running, *((demands[i], parts[0]) for i, parts in placement.placed.items())]
     reasons = {}
     for index in placement.left_out:
         demand = demands[index]
@@ -24,7 +28,7 @@ def explain(
                 [
                     _need(demand, demands, nodes),
                     _supply(demand, placement.after),
-                    _cure(demand, demands, placement),
+                    _cure(demand, demands, placement, neighbours),
                 ]
             )
     return reasons
@@ -81,12 +85,17 @@ def _has(demand: Demand, state: NodeState) -> str:
     return ", ".join(facts) + (f" ({state.note})" if state.note else "")
 
 
-def _cure(demand: Demand, demands: Sequence[Demand], placement: Placement) -> str:
+def _cure(
+    demand: Demand,
+    demands: Sequence[Demand],
+    placement: Placement,
+    neighbours: Sequence[tuple[Demand, Part]],
+) -> str:
     """Changes to the file are offered only after they have been seen to fit."""
     waiting = sum(demands[i].model == demand.model for i in placement.left_out)
-    for index, [part, *_] in placement.placed.items() if waiting == 1 else ():
-        if share := _share_to_yield(demands[index], part, demand, placement.after):
-            return f"To make it fit, lower `gpu` to {share / WHOLE:g} for {demands[index].model}."
+    for other, part in neighbours if waiting == 1 else ():
+        if share := _share_to_yield(other, part, demand, placement.after):
+            return f"To make it fit, lower `gpu` to {share / WHOLE:g} for {other.model}."
     for change, changed in _changes(demand, placement.after):
         if not place([changed] * waiting, placement.after).left_out:
             return f"To make it fit, {change} for {demand.model}."
@@ -130,7 +139,7 @@ def _changes(demand: Demand, nodes: Sequence[NodeState]) -> Iterator[tuple[str, 
 
 def _share_to_yield(other: Demand, part: Part, demand: Demand, nodes: Sequence[NodeState]) -> int:
     """The share to which a larger neighbour could be lowered, so that both fit on its card."""
-    if not 0 < demand.gpu < other.gpu < WHOLE:
+    if not 0 < demand.gpu < other.gpu < WHOLE or not part.cards:
         return 0
     state = next(state for state in nodes if state.node.name == part.node)
     share = other.gpu + state.free_cards[part.cards[0]] - demand.gpu

@@ -1,7 +1,6 @@
 """The controller's knowledge of each Ray node, kept fresh through the node's actor."""
 
 import asyncio
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -61,15 +60,14 @@ def differences(versions: dict[str, dict[str, str]]) -> list[str]:
 
 
 class LiveNode:
-    def __init__(self, name: str, ray_node: RayNode) -> None:
-        self.name = name
+    def __init__(self, ray_node: RayNode) -> None:
+        self.name = ray_node.name
         self.ray = ray_node
         self.software: Software | None = None
         self.actor: Handle = None
         self.report: NodeReport | None = None
         self.asked: Sequence[ModelSpec] = ()  # the models that `report` is about
         self.trouble = ""
-        self.poke = asyncio.Event()
 
     @property
     def problem(self) -> str:
@@ -129,33 +127,30 @@ class Nodes:
     ) -> None:
         """Without `gateway_for`, it only looks: its actors end with us, and disturb none."""
         self.by_name: dict[str, LiveNode] = {}
+        self.by_id: dict[str, LiveNode] = {}  # in the order in which they were first seen
         self._specs = specs
         self._compare_software = compare_software
         self._gateway_for = gateway_for
         self._tasks: dict[str, asyncio.Task[None]] = {}
-
-    def by_id(self, node_id: str) -> LiveNode | None:
-        return next((node for node in self.by_name.values() if node.ray.id == node_id), None)
 
     async def refresh(self) -> None:
         listed = await ray_calls.list_nodes()
         alive = [node for node in listed if node.alive]
         names = {node.name for node in alive}
         dead = list({n.name: n for n in listed if n.name not in names}.values())[-_DEAD_NODES_KEPT:]
-        known = {node.ray.id: node for node in self.by_name.values()}
-        current = {known[n.id].name: known[n.id] for n in (*alive, *dead) if n.id in known}
-        for ray_node in (*alive, *dead):
-            if ray_node.id in known:
-                known[ray_node.id].ray = ray_node
-                continue
-            name = ray_node.name
-            if name in current:  # several raylets on one machine
-                name = f"{name}-{ray_node.id[:6]}"
-            current[name] = LiveNode(name, ray_node)
-        self.by_name = dict(sorted(current.items()))
+        present = {node.id: node for node in (*alive, *dead)}
+        self.by_id = {id: node for id, node in self.by_id.items() if id in present}
+        named: dict[str, LiveNode] = {}
+        for id in {**self.by_id, **present}:
+            node = self.by_id.setdefault(id, LiveNode(present[id]))
+            node.ray = present[id]
+            # Several raylets on one machine, or one started again before Ray has missed the old.
+            node.name = f"{node.ray.name}-{id[:6]}" if node.ray.name in named else node.ray.name
+            named[node.name] = node
+        self.by_name = dict(sorted(named.items()))
         for node_id in self._tasks.keys() - {node.id for node in alive}:
             self._tasks.pop(node_id).cancel()
-        for node in current.values():
+        for node in named.values():
             if node.ray.alive and node.ray.id not in self._tasks:
                 self._tasks[node.ray.id] = asyncio.create_task(self._follow(node))
 
@@ -172,17 +167,21 @@ class Nodes:
         for node in alive:
             for name, error in node.software.broken.items() if node.software else ():
                 lines.append(f"The package {name} is broken on {node.name}: {error}")
+            if node.report and (seen := len(node.report.gpu_memory_gib)) > node.ray.gpus:
+                lines.append(f"{node.name} has {seen} GPUs, and its Ray knows of {node.ray.gpus}.")
         return lines
+
+    def is_first_at_its_address(self, node: LiveNode) -> bool:
+        working = (n for n in self.by_id.values() if n is node or (n.ray.alive and not n.trouble))
+        return next((n for n in working if n.ray.address == node.ray.address), node) is node
 
     async def _follow(self, node: LiveNode) -> None:
         while True:
-            node.poke.clear()
             try:
                 await self._poll(node)
             except CallFailed as error:
                 node.trouble, node.actor = f"it does not answer Ray's calls ({error})", None
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(node.poke.wait(), _POLL_SECONDS * (5 if node.trouble else 1))
+            await asyncio.sleep(_POLL_SECONDS * (5 if node.trouble else 1))
 
     async def _poll(self, node: LiveNode) -> None:
         seconds = _ANSWER_SECONDS

@@ -1,6 +1,7 @@
 """Finds room for the replicas that wait, reserves it in the plan's order, or says why not."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -33,12 +34,15 @@ class Placer:
         self._asked_of_autoscaler: list[dict[str, float]] | None = None
 
     def states(
-        self, specs: Sequence[ModelSpec], held: Sequence[tuple[str, Part]]
+        self, specs: Sequence[ModelSpec], held: Sequence[tuple[ModelSpec, Part]]
     ) -> list[NodeState]:
         nodes = self._nodes.by_name.values()
         bare = [node.state((), set()) for node in nodes]
         on_cpu = {spec.name for spec in specs if not self.demand(spec, bare).gpu}
-        return [n.state([pair for pair in held if pair[1].node == n.name], on_cpu) for n in nodes]
+        by_node = defaultdict(list)
+        for spec, part in held:
+            by_node[part.node].append((spec.name, part))
+        return [node.state(by_node[node.name], on_cpu) for node in nodes]
 
     def demand(self, spec: ModelSpec, states: Sequence[NodeState]) -> Demand:
         return demand_of(spec, (self._inspections.get(spec) or Inspection()).facts, states)
@@ -55,11 +59,13 @@ class Placer:
                 waiting.append(replica)
         if not waiting:
             return
-        states = self.states([replica.spec for replica in waiting], held_by(replicas))
+        held = [(r.spec, part) for r in replicas if r.run for part in r.run.held]
+        states = self.states([replica.spec for replica in waiting], held)
         demands = [replace(self.demand(r.spec, states), avoid=r.avoid) for r in waiting]
         if self._last is None or self._last[0] != (demands, states):
             placement = place(demands, states)
-            self._last = (demands, states), placement, explain(demands, states, placement)
+            running = [(self.demand(spec, states), part) for spec, part in held]
+            self._last = (demands, states), placement, explain(demands, states, placement, running)
         _, placement, reasons = self._last
         if all_or_none:
             problems = [*reasons.values(), *self._memory_problems(waiting, demands)]
@@ -67,7 +73,7 @@ class Placer:
                 raise CannotWork("\n".join(problems))
         for index in placement.left_out:
             waiting[index].reason = reasons[demands[index].model]
-        sharing = [part for _, part in held_by(replicas)]
+        sharing = [part for _, part in held]
         sharing += [part for parts in placement.placed.values() for part in parts]
         for index, parts in placement.placed.items():
             replica = waiting[index]
@@ -125,7 +131,3 @@ class Placer:
                 needs[spec.name] = spec.name, needs.get(spec.name, ("", 0))[1] + 1, size
         memory = sum(node.report.memory for node in self._nodes.by_name.values() if node.report)
         return list(filter(None, [memory_problem(list(needs.values()), memory)]))
-
-
-def held_by(replicas: Sequence[ReplicaLife]) -> list[tuple[str, Part]]:
-    return [(r.spec.name, part) for r in replicas if r.run for part in r.run.parts]

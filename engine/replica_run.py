@@ -20,7 +20,7 @@ from .ray_calls import CallFailed, Handle, to_json
 from .spec import ModelSpec, PortRange
 
 _ACTOR_START_SECONDS = 120.0
-_SILENT_SECONDS = 10.0
+_SILENT_SECONDS = 30.0  # a dead actor is known at once, so this is only for a node cut off
 
 
 class RunFailed(Exception):
@@ -81,6 +81,12 @@ class Run:
         return http_url(self.seats[0].address, self.seats[0].port) if self.seats else None
 
     @property
+    def held(self) -> list[Part]:
+        """Its parts on nodes that are still there, under the names that those have now."""
+        pairs = zip(self.parts, map(self._nodes.by_id.get, self.record.node_ids), strict=True)
+        return [replace(part, node=node.name) for part, node in pairs if node]
+
+    @property
     def is_ready(self) -> bool:
         return bool(self.reports) and all(report.ready for report in self.reports)
 
@@ -123,14 +129,14 @@ class Run:
             await asyncio.sleep(1)
 
     async def read_log(self, rank: int, lines: int) -> str:
-        node = self._nodes.by_id(self.record.node_ids[rank])
+        node = self._nodes.by_id.get(self.record.node_ids[rank])
         if node is None or node.problem or rank >= len(self.seats):
             why = "it is gone" if node is None else node.problem or "it has not started"
             raise CallFailed(f"The log is on {self.parts[rank].node}, and {why}.")
         return str(await ray_calls.result(node.actor.read_log.remote(self.seats[rank].log, lines)))
 
     async def _stop_rank(self, rank: int) -> None:
-        node = self._nodes.by_id(self.record.node_ids[rank])
+        node = self._nodes.by_id.get(self.record.node_ids[rank])
         if node is None or not node.ray.alive:
             return
         with contextlib.suppress(CallFailed):

@@ -13,7 +13,7 @@ Text = Annotated[str, Meta(min_length=1)]
 class ModelSpec(Struct, frozen=True):
     source: Text
     name: str = ""
-    replicas: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    replicas: Annotated[int, Meta(ge=1, le=10_000)] = 1
     max_requests: Count = DEFAULT_MAX_REQUESTS
     policy: Text | None = None
     gpu: Annotated[float, Meta(ge=0)] | None = None

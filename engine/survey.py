@@ -36,7 +36,7 @@ async def plan_live(specs: Sequence[ModelSpec], nodes: Nodes) -> Plan:
     """Room that warmgate's own replicas hold counts as free: the file would replace them."""
     for run in await Run.find_all(nodes):
         for part, node_id in zip(run.parts, run.record.node_ids, strict=True):
-            if node := nodes.by_id(node_id):
+            if node := nodes.by_id.get(node_id):
                 cpus = units(node.ray.free_cpus + part.cpus) / units(1)
                 gpus = units(node.ray.free_gpus + part.gpus) / units(1)
                 node.ray = replace(node.ray, free_cpus=cpus, free_gpus=gpus)

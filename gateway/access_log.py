@@ -21,7 +21,6 @@ class AccessLog:
         self.path = path
         self._lines: queue.Queue[bytes | None] = queue.Queue(_BACKLOG)
         self._dropping = False
-        self._append(b"")  # a bad path is an error now, not at the first request
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
@@ -60,7 +59,7 @@ class AccessLog:
                 self._append(b"".join(line for line in batch if line))
                 self._dropping = False
             except OSError as error:
-                self._drop(error.strerror)
+                self._drop(f"{self.path}: {error.strerror}")
             if None in batch:
                 return
 
@@ -72,7 +71,7 @@ class AccessLog:
             with open(self.path, "ab") as file:  # anew each time, so that it can be rotated
                 file.write(data)
 
-    def _drop(self, why: str | None) -> None:
+    def _drop(self, why: str) -> None:
         if not self._dropping:
             log.warning("Lines of the access log are being dropped: %s", why)
         self._dropping = True

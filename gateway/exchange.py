@@ -88,23 +88,26 @@ class Exchange:
                 return False
             self._backend = backend
             self._record.replica = backend.entry.id
-            whole = False
-            if connection := backend.pool.take():
-                whole = await self._send(connection)
-                if not whole and not connection.answered:
-                    # The engine closed the idle connection as we took it.
-                    self._count_retry("stale_connection")
-                    connection = None
-            if connection is None and (connection := await self._connect()):
-                whole = await self._send(connection)
+            whole, delivered = await self._deliver()
             if whole:
                 reply_bytes = self._learn_from_answer()
-            elif connection:
+            elif delivered:
                 self._deliveries += 1
                 backend.check_now.set()
             return whole
         finally:
             gateway.admission.release(ticket, reply_bytes, time.monotonic())
+
+    async def _deliver(self) -> tuple[bool, bool]:
+        """Whether the answer came whole, and whether the engine may have seen the request."""
+        if reused := self._backend.pool.take():
+            whole = await self._send(reused)
+            if whole or reused.answered:
+                return whole, True
+            self._count_retry("stale_connection")  # the engine closed it as we took it
+        if fresh := await self._connect():
+            return await self._send(fresh), True
+        return False, reused is not None
 
     async def _queue(self) -> None:
         started = time.monotonic()

@@ -99,7 +99,7 @@ class Fleet:
 
     def mark_down(self, backend: Backend, problem: str, *, cache_lost: bool = False) -> None:
         if cache_lost:
-            backend.replica.index.forget()
+            backend.replica.forget()
         if backend.problem != problem:
             log.warning("%s %s", backend.entry.id, problem)
             backend.problem = problem

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import resource
@@ -19,9 +20,11 @@ from ..routing.table import ReplicaEntry
 from .app import Gateway
 from .client_connection import ClientConnection
 from .keys import Keys
+from .tasks import KeyedTasks
 
 DRAIN_SECONDS = 30.0
 
+Chore = Callable[[], Coroutine[Any, Any, None]]
 UpstreamKey = Callable[[ReplicaEntry], str | None]
 TableSource = Callable[[Gateway, aiohttp.ClientSession], Coroutine[Any, Any, None]]
 
@@ -38,15 +41,11 @@ async def serving(
         gateway = Gateway(keys, session, upstream_key)
         # Cancelling the handler is how a client that hangs up frees its replica.
         http = web.Server(gateway.handle, handler_cancellation=True)
-        chores = [
-            asyncio.create_task(chore)
-            for chore in (
-                source(gateway, session),
-                keys.follow_file(),
-                gateway.peers.keep_alive(),
-                gateway.metrics.measure_lag(),
-            )
-        ]
+        chores = KeyedTasks[Chore](lambda chore: chore())
+        follow_table = functools.partial(source, gateway, session)
+        chores.keep(
+            [follow_table, keys.follow_file, gateway.peers.keep_alive, gateway.metrics.measure_lag]
+        )
         server = await asyncio.get_running_loop().create_server(
             lambda: ClientConnection(http, gateway.limits, gateway.count_refusal),
             sock=listener,
@@ -56,8 +55,7 @@ async def serving(
             yield gateway
         finally:
             server.close()
-            for chore in chores:
-                chore.cancel()
+            chores.keep(())
             gateway.close()
             http.pre_shutdown()
             await http.shutdown(0.1)

@@ -46,7 +46,6 @@ class Sink(Protocol):
 class UpstreamConnection(asyncio.Protocol):
     def __init__(self, pool: "Pool") -> None:
         self.transport: asyncio.Transport
-        self.reused = False
         self.answered = False  # a byte has come back for the current request
         self.idle_since = 0.0
         self._pool = pool
@@ -78,7 +77,7 @@ class UpstreamConnection(asyncio.Protocol):
         if sink is None or parser is None:
             self._fail()
             return
-        broken = False
+        broken, self._pool.heard = False, True
         try:
             parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -153,6 +152,7 @@ class Pool:
 
     def __init__(self, url: URL, host: str | None) -> None:
         self.idle: dict[UpstreamConnection, None] = {}
+        self.heard = False  # an answer has moved since this was last cleared
         self._url = url
         self._host = host or url.host
         self._loop = asyncio.get_running_loop()
@@ -169,7 +169,6 @@ class Pool:
         if self._closed:
             connection.abort()
             return
-        connection.reused = True
         connection.idle_since = self._loop.time()
         self.idle[connection] = None
 

@@ -61,6 +61,7 @@ class Watcher:
         while True:
             urgent = backend.check_now.is_set() or backend.problem is not None
             backend.check_now.clear()
+            backend.pool.heard = False
             try:
                 await self._check_health(backend)
                 cards = backend.cards
@@ -75,7 +76,8 @@ class Watcher:
             except _Unwell as problem:
                 self._fleet.mark_down(backend, str(problem))
             except (aiohttp.ClientError, OSError) as error:
-                timeouts += 1
+                # An engine that answers requests is alive, however slow its checks are.
+                timeouts = 0 if backend.pool.heard else timeouts + 1
                 unsure = isinstance(error, TimeoutError | aiohttp.ServerDisconnectedError)
                 if not unsure or backend.problem or timeouts >= _TIMEOUTS_TO_EJECT:
                     problem_text, gone = describe_failure(error)

@@ -40,7 +40,7 @@ class Reading(Struct, frozen=True, array_like=True):
 class Flight:
     """One request at one replica."""
 
-    __slots__ = ("cached", "computed", "ends", "hashes", "number", "replica", "streamed")
+    __slots__ = ("cached", "computed", "ends", "era", "hashes", "number", "replica", "streamed")
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class Flight:
         self.cached = cached  # blocks that were expected in the cache
         self.streamed = streamed
         self.computed = False
+        self.era = replica.era
 
     @property
     def size(self) -> int:
@@ -74,6 +75,7 @@ class Replica:
         self.prefill = PrefillQueue()
         self.reading = Reading()
         self.read_at = float("-inf")
+        self.era = 0  # counts the times that its cache was lost
         self.owned = 0
         self.owned_peak = 0  # since the engine was last asked
         self.unowned = 0
@@ -114,10 +116,14 @@ class Replica:
         self.context_bytes -= flight.size
         self.prefill.discard(flight, now)
         computed = len(flight.hashes) if reply_bytes or flight.computed else flight.cached
-        if not self.reading.caches_prefixes:
+        if flight.era != self.era or not self.reading.caches_prefixes:
             computed = reply_bytes = 0
         self.index.unpin(flight.hashes, flight.ends, computed, reply_bytes)
         self.trim()
+
+    def forget(self) -> None:
+        self.era += 1
+        self.index.forget()
 
     def trim(self) -> None:
         tokens = self.reading.cache_tokens or ASSUMED_CACHE_TOKENS
@@ -128,7 +134,7 @@ class Replica:
         # Two readings can cross on their way, so a small fall in the total proves nothing.
         fell = reading.prompt_tokens < before.prompt_tokens / 2
         if fell or (before.started and reading.started != before.started):
-            self.index.forget()
+            self.forget()
         # An engine's gauges lag, so only load that is there twice in a row counts.
         self.unowned = min(before.unowned, reading.unowned)
         self.reading, self.read_at = reading, now

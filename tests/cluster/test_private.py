@@ -141,6 +141,7 @@ def test_a_ray_that_the_user_runs_is_left_alone(launch, network):
     )  # or it asks which cloud it is on
     home = {"HOME": str(launch.folder)}
     theirs = launch.start(*host.prefix, BIN / "ray", *start.split(), env=env | home)
+    theirs.close = theirs.kill_family
     theirs.wait_for_output("--block")
     count = (
         "import ray; ray.init(); print('actors:', len(ray._private.state.actors()), ray.nodes())"

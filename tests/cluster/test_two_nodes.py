@@ -113,16 +113,15 @@ def test_a_missing_gpu_is_explained_and_used_once_it_appears(cluster):
     ]
     words = ["needs 2 GPUs", "the cluster has 1", f"{worker.address}: reports no GPU"]
     assert all(word in text for text in texts for word in words)
-    demand = "__import__('ray.autoscaler.v2.sdk').autoscaler.v2.sdk.get_cluster_status"
-    demand += (
-        f"('{cluster.address}').resource_demands.cluster_constraint_demand[0].bundles_by_count"
-    )
-    assert cluster.ask_ray(f"[(b.bundle, b.count) for b in {demand}]") == [[{"GPU": 1}, 2]]
+    wait_for(lambda: "{'GPU': 1.0}: 2" in cluster.ray_status(), 60, cluster.ray_status)
 
-    late = cluster.add(gpus=1)
+    cluster.kill_node(worker)
+    cluster.add(gpus=1, host=worker)
     served.wait(lambda: served.replicas(model="m", state="ready"))
-    wait_for(lambda: cluster.http(late, CHAT, chat())[0] == 200)
+    late = cluster.add(cpus=0)
+    for host in (head, worker, late):
+        wait_for(lambda host=host: cluster.http(host, CHAT, chat())[0] == 200)
 
-    cluster.kill_node(late)
-    served.wait(lambda: f"{late.address}: it has died" in served.replicas(model="m")[0]["reason"])
-    assert cluster.http(head, "/readyz")[0] == 200
+    cluster.kill_node(worker)
+    served.wait(lambda: f"{worker.address}: it has died" in served.replicas(model="m")[0]["reason"])
+    cluster.until_ready(head, late)

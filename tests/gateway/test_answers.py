@@ -221,3 +221,14 @@ async def test_a_slow_reader_holds_back_its_own_stream_only(gateway, engine):
         assert len(sent) < count / 2
         assert await reply.read() == piece * count
     assert (await gateway.post()).status == 200
+
+
+async def test_a_request_that_kills_engines_is_not_offered_to_all(rig):
+    engines = [await rig.upstream() for _ in range(4)]
+    gateway = await rig.gateway(*engines, policy="round-robin")
+    for _ in engines:
+        await gateway.post()  # leaves a connection in the pool
+    for engine in engines:
+        engine.answer = lambda seen, engine=engine: engine.stop()
+    assert (await gateway.post()).error["code"] == "replica_failed"
+    assert sum(len(engine.seen) for engine in engines) == 4 + 2

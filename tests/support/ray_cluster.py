@@ -59,6 +59,7 @@ class RayCluster:
         self.rays[host] = ray = self._launcher.start(
             *host.prefix, *private, BIN / "ray", *line.split(), env=self.env | (env or {})
         )
+        ray.close = ray.kill_family  # asked nicely, it takes half a minute
         ray.wait_for_output("--block")
         return host
 
@@ -91,6 +92,12 @@ class RayCluster:
         done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout.splitlines()[-1])
+
+    def ray_status(self):
+        command = [*self.on(self.head), BIN / "ray", "status", "--address", self.address]
+        return subprocess.run(
+            command, env=os.environ | self.env, capture_output=True, text=True
+        ).stdout
 
     def reserved(self):
         """The bundles of each placement group."""
