@@ -197,5 +197,7 @@ def _bench(parser: Parser) -> None:
 
 def _install(parser: Parser) -> None:
     parser.add_argument(
-        "--device", choices=["cpu", "gpu"], help="(default: gpu where NVIDIA's driver is loaded)"
+        "--device",
+        choices=["cpu", "gpu"],
+        help="(default: the last choice; else gpu where nvidia-smi finds one)",
     )

@@ -7,10 +7,9 @@ import socket
 from urllib.parse import urlencode, urlsplit
 
 from ..engine.paths import token_file
+from ..routing.table import DEFAULT_CONTROL_PORT
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import BadUsage, Failure
-
-DEFAULT_CONTROL_PORT = 8001
 
 
 class NoController(Failure):

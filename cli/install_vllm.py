@@ -2,18 +2,20 @@
 
 import argparse
 import functools
-from pathlib import Path
 
-from ..engine.install_vllm import InstallError, install
+from ..engine.install_vllm import CHOICE_FILE, InstallError, chosen_device, install
+from ..engine.machine import nvidia_cards
 from ..engine.paths import vllm_environment
 from .failure import Failure
 
 
 def run(args: argparse.Namespace) -> None:
-    has_nvidia = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg"))
-    device, folder = args.device or ("gpu" if has_nvidia else "cpu"), vllm_environment()
+    folder = vllm_environment()
+    device = args.device or chosen_device(folder) or ("gpu" if nvidia_cards() else "cpu")
     try:
         is_new = install(folder, device, functools.partial(print, flush=True))
+        if args.device:
+            (folder / CHOICE_FILE).write_text(device)
     except InstallError as error:
         raise Failure(error) from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """Runs the subcommand, and turns its failure into a message and an exit status."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ from .failure import Failure
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     args = parse(sys.argv[1:])
     try:
         status = importlib.import_module(f".{args.module}", __package__).run(args) or 0

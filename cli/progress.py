@@ -9,7 +9,7 @@ import time
 from ..engine.controller import Controller, Options
 from ..engine.paths import log_folder
 from ..engine.status import Status
-from .control_client import DEFAULT_CONTROL_PORT
+from ..routing.table import DEFAULT_CONTROL_PORT
 from .failure import Failure
 
 _SAMPLES: dict[str, dict[str, object]] = {
@@ -51,7 +51,7 @@ class Progress:
                     f"{replica.id} did not start. {replica.last_failure}\nIts log is in {folder}"
                 )
         for node in status.nodes:
-            if node.reason.startswith("its gateway"):
+            if node.reason.startswith("its gateway") and "does not reach" not in node.reason:
                 raise Failure(f"Cannot serve on this machine: {node.reason}")
 
     def _say_changes(self, status: Status) -> None:

@@ -14,7 +14,7 @@ from ..engine.config_file import config_for_model
 from ..engine.find_vllm import find_vllm
 from ..engine.paths import log_folder
 from ..engine.spec import Config
-from .control_client import DEFAULT_CONTROL_PORT
+from ..routing.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
 from .files import file_errors, read_config
 from .listening import check_access_log, checked_keys, listen

@@ -15,9 +15,11 @@ from ..engine import ray_calls
 from ..engine.control_server import ControlServer
 from ..engine.controller import Controller, Options
 from ..engine.lease import TAKEN_DOWN, Lease
+from ..engine.nodes import Nodes
 from ..engine.paths import token_file
 from ..engine.placer import CannotWork
 from ..engine.private_ray import PrivateRay
+from ..engine.replica_run import Run
 from ..engine.spec import Config
 from ..engine.take_down import take_down
 from ..gateway.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
@@ -69,7 +71,7 @@ async def _control(
     await lease.take()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(lease.give_up)
-        tokens = stack.enter_context(_kept_for_status(await _tokens(lease), port))
+        tokens = stack.enter_context(_kept_for_status(await _tokens(bool(private)), port))
         start_gateways = not args.no_gateways
         options = Options(port, tokens, bool(private), start_gateways, args.no_auth, _client_keys())
         controller = Controller(config, options, lease)
@@ -99,18 +101,16 @@ async def _keep(lease: Lease) -> None:
     say(f"Stopped by {TAKEN_DOWN}.")
 
 
-async def _tokens(lease: Lease) -> tuple[str, ...]:
-    """The user's; or the one that the running engines have; or a new one."""
+async def _tokens(is_private: bool) -> tuple[str, ...]:
+    """The user's; or those of the engines that run; or a new one."""
     own = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))
-    earlier = split_secrets((await lease.notes()).get("tokens", ""))
-    if own and earlier and own[0] not in earlier and await ray_calls.reserved_runs():
+    runs = [] if is_private else await Run.find_all(Nodes(tuple, None))
+    if own and any(own[0] not in run.tokens for run in runs):
         raise Failure(
             f"The engines that run do not know the first token in {CLUSTER_TOKEN_VARIABLE}. "
             "Put their token first, leave the variable unset, or run `warmgate down`."
         )
-    tokens = own or earlier or [secrets.token_urlsafe(32)]
-    await lease.note("tokens", ",".join(tokens))
-    return tuple(tokens)
+    return tuple(own or (runs[0].tokens if runs else [secrets.token_urlsafe(32)]))
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from .spec import Config, ModelSpec
 from .status import NodeStatus, PartStatus, ReplicaStatus, Status
 
 _TICK_SECONDS = 0.5
+_SWEEP_SECONDS = 15.0
 # The first plan waits this long for slow nodes and models, so as to see the whole picture.
 _SETTLE_SECONDS = 15.0
 
@@ -61,13 +62,12 @@ class Controller:
         self._around.changed = self.gateways.changed.set
         self._stopping: set[asyncio.Task[None]] = set()
         self._ray_problem = ""
+        self._started = time.monotonic()
+        self._sweep_due = 0.0
 
     async def run(self) -> None:
         await self.nodes.refresh()
-        runs = await Run.find_all(self.nodes)
-        for broken in set(await ray_calls.reserved_runs()) - {run.record.run for run in runs}:
-            await ray_calls.release(broken)
-        for run in runs:
+        for run in await Run.find_all(self.nodes):
             life = ReplicaLife(run.record.replica, run.record.spec, self._around)
             self.replicas[life.id] = life
             life.adopt(run)
@@ -104,11 +104,20 @@ class Controller:
 
     async def _act(self, all_or_none: bool) -> None:
         self._match_file()
+        await self._sweep()
         self._inspections.refresh(self.config.models)
         replicas = list(self.replicas.values())
         await self._placer.place_waiting(replicas, all_or_none=all_or_none)
         if not self._options.is_private:
             await self._placer.tell_autoscaler(replicas)
+
+    async def _sweep(self) -> None:
+        """Releases what no replica owns: left by an earlier controller, or a failed call."""
+        if time.monotonic() >= self._sweep_due:
+            owned = {r.run.record.run for r in self.replicas.values() if r.run}
+            for run in set(await ray_calls.reserved_runs()) - owned:
+                await ray_calls.release(run)
+            self._sweep_due = time.monotonic() + _SWEEP_SECONDS
 
     def _match_file(self) -> None:
         self.replicas = {id: r for id, r in self.replicas.items() if r.state != "stopped"}
@@ -197,13 +206,20 @@ class Controller:
         remote = self._address if link.remote in ("127.0.0.1", "::1") else link.remote
         return remote == node.ray.address and node.ray.alive
 
+    def _why_no_gateway(self, node: LiveNode) -> str:
+        assert node.report
+        is_overdue = min(node.report.gateway_seconds, time.monotonic() - self._started) > 20
+        if node.report.gateway_problem or not is_overdue:
+            return node.report.gateway_problem
+        where = f"{self._address} port {self._options.control_port}"
+        return f"its gateway runs, but does not reach the controller at {where}. Open that port"
+
     def _node_status(self, node: LiveNode, link: GatewayLink | None) -> NodeStatus:
         return NodeStatus(
             name=node.name,
             gateway=link.url(self._address) if link else None,
             ready=bool(link and link.report and link.report.ready),
-            reason=node.problem
-            or (node.report.gateway_problem if node.report and not link else ""),
+            reason=node.problem or ("" if link else self._why_no_gateway(node)),
             address=node.ray.address,
             cpus=node.ray.cpus,
             gpus=node.ray.gpus,

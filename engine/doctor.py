@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from ..routing.table import DEFAULT_CONTROL_PORT
 from . import ray_calls
 from .doctor_actor import DoctorActor, Room, reach_all
 from .model_facts import GIB, Inspection
@@ -95,7 +96,7 @@ class Doctor:
 
     def _check_gpus(self, node: LiveNode) -> None:
         assert node.report
-        seen, told = len(node.report.gpu_memory_gib), node.ray.gpus
+        seen, told = node.report.cards_seen, node.ray.gpus
         text = f"The driver sees {seen}, and Ray has {told}."
         if seen > told:
             cure = (
@@ -182,13 +183,18 @@ class Doctor:
 
     async def _open_ports(self, node: LiveNode) -> list[tuple[int, str]]:
         actor, ports = self._actors[node.name], self._config.engine_ports
-        opened = []
-        for first, last, what in (
+        gateway = self._config.gateway.port
+        wanted = [
             (ports.first, ports.last, f"engines, which use {ports.first} to {ports.last}"),
-            (self._config.gateway.port,) * 2 + ("its gateway, which the others link to",),
-        ):
-            if port := await ray_calls.result(actor.listen.remote(first, last)):
-                opened.append((port, what))
+            (gateway, gateway, "its gateway, which the others link to"),
+        ]
+        if node.ray.address == ray_calls.own_address():
+            wanted.append((DEFAULT_CONTROL_PORT, DEFAULT_CONTROL_PORT, "the controller"))
+        opened = [
+            (port, what)
+            for first, last, what in wanted
+            if (port := await ray_calls.result(actor.listen.remote(first, last)))
+        ]
         if any(spec.ranks > 1 for spec in self._specs) or not self._has_file:
             port = await ray_calls.result(actor.listen_anywhere.remote())
             opened.append(

@@ -64,11 +64,12 @@ class DoctorActor:
         return (last_line[:300] or f"exit status {done.returncode}") if done.returncode else ""
 
     def listen(self, first: int, last: int) -> int:
-        """On a port of the range. 0 if none is free."""
+        """On a port of the range. If none is free, the first where something answers, or 0."""
+        address = ray.util.get_node_ip_address()
         try:
-            listener = hold_port(ray.util.get_node_ip_address(), PortRange(first, last))
+            listener = hold_port(address, PortRange(first, last))
         except OSError:
-            return 0
+            return 0 if _reach((address, first)) else first
         listener.listen(socket.SOMAXCONN)
         self._listeners.append(listener)
         return int(listener.getsockname()[1])

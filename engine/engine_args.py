@@ -24,8 +24,8 @@ _RESERVED = {
     "uds": _LISTENS.format("host"),
     "model": "Write it as `source`",
     "served_model_name": "Write it as the model's `name`",
-    "tensor_parallel_size": "Write it as the model's `tensor_parallel`",
-    "pipeline_parallel_size": "Write it as the model's `pipeline_parallel`",
+    "tensor_parallel_size": "Write `tensor_parallel` beside `source`, outside `engine_args`",
+    "pipeline_parallel_size": "Write `pipeline_parallel` beside `source`, outside `engine_args`",
     "prefill_context_parallel_size": f"It would take GPUs that are not reserved. {_PLACED}",
     "api_key": "Put clients' keys in WARMGATE_API_KEYS. Engines are closed by the cluster token",
     "hf_token": "It would show in the command line. Set HF_TOKEN in the environment",
@@ -38,6 +38,7 @@ _RESERVED = {
     **dict.fromkeys(["nnodes", "node_rank", "master_addr", "master_port", "headless"], _PLACED),
     **dict.fromkeys(["distributed_executor_backend", "device_ids"], _PLACED),
 }
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # unlike its other lists
 _IS_FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -48,9 +49,9 @@ def option_name(flag: str) -> str:
 
 def objection(name: str) -> str | None:
     """Why the option cannot be given to an engine, and what to write instead."""
-    if name.startswith("data_parallel_"):
+    if name.startswith("data_parallel"):
         return "It would take GPUs that are not reserved. Set `replicas`"
-    return _RESERVED.get(name)
+    return _RESERVED.get(name) or _RESERVED.get(f"{name}_size")  # vLLM takes abbreviations
 
 
 def to_flags(args: Mapping[str, Any]) -> list[str]:
@@ -65,7 +66,7 @@ def to_flags(args: Mapping[str, Any]) -> list[str]:
         elif value is False and not dot:
             if key != "disable_log_stats":  # common in files, and vLLM has no --no- form of it
                 flags.append(f"--no-{name}")
-        elif isinstance(value, list) and not dot:
+        elif isinstance(value, list) and not dot and key not in _JSON_LISTS:
             flags += [f"--{name}", *map(_text, value)]
         elif _text(value).startswith("-"):
             flags.append(f"--{name}={_text(value)}")

@@ -105,9 +105,11 @@ def _cure(
         return f"To make it fit, lower `replicas` by {waiting} for {demand.model}, or add a node."
     per_node = demand.shapes(WHOLE)[0]
     gpus = [_count(math.ceil(demand.gpu * per_node / WHOLE), "GPU")] if demand.gpu else []
-    for size in range(1, per_node):
-        extra = NodeState.empty(replace(placement.after[0].node, name="", gpus=size, cpus=1e5))
-        if demand.gpu and not place([demand], [*placement.after, extra]).left_out:
+    like = next(state for state in placement.after if not demand.objection(state))
+    for size in range(1, per_node) if demand.gpu else ():
+        node = replace(like.node, name="", gpus=size, cpus=1e5)
+        extra = replace(NodeState.empty(node), engines=like.engines)
+        if not place([demand], [*placement.after, extra]).left_out:
             gpus = [_count(size, "GPU")]
             break
     cpus = [_count(demand.cpus / WHOLE, "CPU")] if demand.cpus else []

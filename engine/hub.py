@@ -15,24 +15,34 @@ from typing import Any
 
 import huggingface_hub as hub
 import msgspec
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from .model_facts import Inspection, facts_from_config
 from .sources import Source
 
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_MALFORMED = "{} is neither a folder nor a name like ORG/MODEL."
 _TIMEOUT_SECONDS = 8
 _INDEX = "model.safetensors.index.json"
 
 
 def inspect(source: Source) -> Inspection:
+    try:
+        return _inspect(source)
+    except HFValidationError:
+        return Inspection(problem=_MALFORMED.format(source.name), is_certain=True)
+    except (OSError, AttributeError) as error:
+        return Inspection(problem=f"{source.name} cannot be read: {error}.")
+
+
+def _inspect(source: Source) -> Inspection:
     path = Path(source.name)
     if path.is_dir():
         return _inspect_folder(path)
     if path.exists() or ":" in source.name or os.environ.get("VLLM_USE_MODELSCOPE"):
         return Inspection()  # a GGUF file, a bucket or another hub: vLLM knows best
     if source.name.startswith((".", "/", "~")) or not _HUB_NAME.fullmatch(source.name):
-        return Inspection(problem=f"{source.name} is neither a folder nor a name like ORG/MODEL.")
+        return Inspection(problem=_MALFORMED.format(source.name))
     cached = _cached(source)
     try:
         return _inspect_on_hub(source, cached)

@@ -44,6 +44,7 @@ class Site(Struct, frozen=True):
     cards: tuple[str, ...]
     vllm: Vllm
     environment: Mapping[str, str]
+    is_offline: bool = False  # the hub does not answer, and this node's cache has the model
 
 
 def _on_cpu(launch: Launch, site: Site) -> bool:
@@ -67,6 +68,9 @@ def command(launch: Launch, site: Site) -> list[str]:
     if launch.nodes > 1:
         ours |= {"nnodes": launch.nodes, "node_rank": launch.node_rank}
         ours |= {"master_addr": launch.master_address, "master_port": launch.master_port}
+        if _on_cpu(launch, site) and (here := spec.ranks // launch.nodes) > 1:
+            # vLLM tells which ranks share a node by counting its devices, and a CPU counts as one.
+            ours["device_ids"] = ",".join(map(str, range(here)))
     if launch.node_rank:
         ours["headless"] = True
     else:
@@ -83,7 +87,7 @@ def environment(launch: Launch, site: Site) -> dict[str, str]:
     defaults = {"PYTHONUNBUFFERED": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75"}
     if _on_cpu(launch, site):
         defaults |= cpu_environment(spec, launch.threads)
-    if launch.inspection.offline:
+    if site.is_offline:
         defaults["HF_HUB_OFFLINE"] = "1"  # or vLLM would retry the hub for minutes
     if site.interface:
         defaults |= {"GLOO_SOCKET_IFNAME": site.interface}

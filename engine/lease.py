@@ -48,13 +48,6 @@ class Lease:
                     self._good_until = 0.0
                     return holder
 
-    async def notes(self) -> dict[str, str]:
-        return dict(await ray_calls.result(self.actor.notes.remote())) if self.actor else {}
-
-    async def note(self, key: str, value: str) -> None:
-        if self.actor:
-            await ray_calls.result(self.actor.note.remote(key, value))
-
     async def give_up(self) -> None:
         self._good_until = 0.0
         with contextlib.suppress(CallFailed):

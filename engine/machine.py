@@ -5,7 +5,9 @@ import os
 import random
 import socket
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -45,16 +47,32 @@ def available_memory() -> int:
     return available
 
 
-def gpu_memory_gib() -> list[float]:
-    """One figure for each card that NVIDIA's driver sees."""
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+class Card(NamedTuple):
+    number: str
+    uuid: str
+    gib: float | None  # None for a card that shares the system's memory
+
+
+def nvidia_cards() -> list[Card]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
     try:
         output = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
-    # A card that shares the system's memory reports [N/A].
-    lines = map(str.strip, output.stdout.splitlines())
-    return [round(int(line) / 1024, 1) if line.isdecimal() else 0.0 for line in lines]
+    rows = [[field.strip() for field in line.split(",")] for line in output.stdout.splitlines()]
+    return [
+        Card(row[0], row[1], round(int(row[2]) / 1024, 1) if row[2].isdecimal() else None)
+        for row in rows
+        if len(row) == 3
+    ]
+
+
+def smallest_card_gib(cards: Sequence[Card], visible: str | None) -> float | None:
+    """nvidia-smi itself ignores CUDA_VISIBLE_DEVICES, which may leave out a display card."""
+    if visible is not None:
+        names = tuple(filter(None, visible.replace(" ", "").split(",")))
+        cards = [card for card in cards if card.number in names or card.uuid.startswith(names)]
+    return min((card.gib for card in cards if card.gib), default=None)
 
 
 def interface_of(address: str) -> str | None:

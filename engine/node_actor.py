@@ -13,7 +13,13 @@ from msgspec import Struct
 
 from .find_vllm import Vllm, find_vllm
 from .kept_process import KeptProcess, describe_exit, tail
-from .machine import available_memory, gpu_memory_gib, interface_of, node_environment
+from .machine import (
+    available_memory,
+    interface_of,
+    node_environment,
+    nvidia_cards,
+    smallest_card_gib,
+)
 from .paths import log_folder
 from .sources import inspect_models
 from .spec import ModelSpec
@@ -38,20 +44,23 @@ class NodeQuestion(Struct, frozen=True):
 
 class NodeReport(Struct, frozen=True):
     vllm: dict[str, Vllm]  # by model
-    gpu_memory_gib: list[float]
+    cards_seen: int
+    card_gib: float | None  # of the smallest that Ray may use
     cores: int
     memory: int
     gateway_pid: int | None
     gateway_problem: str
+    gateway_seconds: float  # since it was started
 
 
 class NodeActor:
     def __init__(self) -> None:
         self._environment = node_environment()
-        self._gpu_memory = gpu_memory_gib()
+        self._cards = nvidia_cards()
         self._order: GatewayOrder | None = None
         self._gateway: KeptProcess | None = None
         self._gateway_problem = ""
+        self._gateway_started = 0.0
         threading.Thread(target=self._keep_gateway, daemon=True).start()
 
     def poll(self, question_json: str) -> str:
@@ -68,11 +77,13 @@ class NodeActor:
         gateway = self._gateway
         report = NodeReport(
             vllm,
-            self._gpu_memory,
+            len(self._cards),
+            smallest_card_gib(self._cards, self._environment.get("CUDA_VISIBLE_DEVICES")),
             len(os.sched_getaffinity(0)),
             available_memory(),
             gateway.pid if gateway else None,
             self._gateway_problem,
+            time.monotonic() - self._gateway_started if gateway else 0.0,
         )
         return msgspec.json.encode(report).decode()
 
@@ -106,8 +117,15 @@ class NodeActor:
             if (order := self._order) is None:
                 time.sleep(0.05)
                 continue
-            self._gateway = gateway = self._start_gateway(order)
-            started = time.monotonic()
+            try:
+                self._gateway = gateway = self._start_gateway(order)
+            except OSError as error:
+                self._gateway_problem = (
+                    f"its gateway cannot be started: {error}. See XDG_STATE_HOME"
+                )
+                time.sleep(_GATEWAY_RESTART_SECONDS)
+                continue
+            self._gateway_started = started = time.monotonic()
             while self._order == order and gateway.wait(0.1) is None:
                 if time.monotonic() - started > 5:
                     self._gateway_problem = ""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from . import node_probe, ray_calls
 from .cluster import WHOLE, Node, NodeState, units
@@ -21,6 +22,7 @@ _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
 _START_SECONDS = 60.0
 _DEAD_NODES_KEPT = 8
+_ROUNDING = 20  # Ray may cut a ten-thousandth off each figure
 
 
 class Software(Struct, frozen=True):
@@ -97,12 +99,12 @@ class LiveNode:
                 cards[card] -= min(units(part.gpus), WHOLE)
         # Ray does not say which cards other jobs hold, so each is taken to hold whole ones.
         foreign = max(0, sum(cards) - units(ray.free_gpus)) if ray.alive else 0
+        foreign = foreign if foreign > _ROUNDING else 0
         for card in sorted(range(ray.gpus), key=lambda c: -cards[c])[: math.ceil(foreign / WHOLE)]:
             cards[card] = 0
-        seen = report.gpu_memory_gib if report else []
         note = f"other jobs hold {foreign / WHOLE:g} GPU" if foreign else ""
-        if len(seen) > ray.gpus:
-            note = f"its driver sees {len(seen)}: check --num-gpus and CUDA_VISIBLE_DEVICES of Ray"
+        if report and report.cards_seen > ray.gpus:
+            note = f"its driver sees {report.cards_seen}: check --num-gpus and CUDA_VISIBLE_DEVICES of Ray"
         unfit, engines = {}, {}
         for model, vllm in report.vllm.items() if report else ():
             engines[model] = vllm.version
@@ -111,9 +113,12 @@ class LiveNode:
             elif model in on_cpu and vllm.is_gpu_build:
                 unfit[model] = (
                     f"its vLLM {vllm.version} is built for GPUs, and the model has none. "
-                    "Run `warmgate install-vllm --device cpu` there, or set `gpu`"
+                    "Give the model a GPU, or the `executable` of a CPU build. On a machine "
+                    "without GPUs, `warmgate install-vllm` installs one"
                 )
-        node = Node(self.name, ray.cpus, ray.gpus, min(seen, default=0) or None, ray.accelerator)
+        node = Node(
+            self.name, ray.cpus, ray.gpus, report.card_gib if report else None, ray.accelerator
+        )
         free_cpus = min(cpus, units(ray.free_cpus))
         return NodeState(node, free_cpus, tuple(cards), self.problem, note, unfit, engines, hosts)
 
@@ -136,6 +141,8 @@ class Nodes:
     async def refresh(self) -> None:
         listed = await ray_calls.list_nodes()
         alive = [node for node in listed if node.alive]
+        # One that was shut down before our time is no news.
+        listed = [node for node in listed if not node.was_shut_down or node.id in self.by_id]
         names = {node.name for node in alive}
         dead = list({n.name: n for n in listed if n.name not in names}.values())[-_DEAD_NODES_KEPT:]
         present = {node.id: node for node in (*alive, *dead)}
@@ -143,7 +150,8 @@ class Nodes:
         named: dict[str, LiveNode] = {}
         for id in {**self.by_id, **present}:
             node = self.by_id.setdefault(id, LiveNode(present[id]))
-            node.ray = present[id]
+            # Ray lists a dead node without its GPUs, and models would then move to the CPU.
+            node.ray = replace(present[id], gpus=present[id].gpus or node.ray.gpus)
             # Several raylets on one machine, or one started again before Ray has missed the old.
             node.name = f"{node.ray.name}-{id[:6]}" if node.ray.name in named else node.ray.name
             named[node.name] = node
@@ -167,8 +175,13 @@ class Nodes:
         for node in alive:
             for name, error in node.software.broken.items() if node.software else ():
                 lines.append(f"The package {name} is broken on {node.name}: {error}")
-            if node.report and (seen := len(node.report.gpu_memory_gib)) > node.ray.gpus:
+            if node.report and (seen := node.report.cards_seen) > node.ray.gpus:
                 lines.append(f"{node.name} has {seen} GPUs, and its Ray knows of {node.ray.gpus}.")
+            if node.report and node.report.cards_seen and node.ray.gpus:
+                for model in [name for name, vllm in node.report.vllm.items() if vllm.is_cpu_build]:
+                    lines.append(
+                        f"{model} would run on the CPU on {node.name}: its vLLM is a CPU build."
+                    )
         return lines
 
     def is_first_at_its_address(self, node: LiveNode) -> bool:

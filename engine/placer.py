@@ -31,7 +31,7 @@ class Placer:
         self._nodes = nodes
         self._inspections = inspections
         self._last: tuple[object, Placement, dict[str, str]] | None = None
-        self._asked_of_autoscaler: list[dict[str, float]] | None = None
+        self._asked_of_autoscaler: object = None
 
     def states(
         self, specs: Sequence[ModelSpec], held: Sequence[tuple[ModelSpec, Part]]
@@ -85,25 +85,25 @@ class Placer:
                 run = await Run.reserve(replica.id, replica.spec, parts, self._nodes)
             except CallFailed as error:
                 names = ", ".join(part.node for part in parts)
-                replica.reason = f"Ray did not grant its room on {names}: {error}."
-                return
+                replica.refused(f"Ray did not grant its room on {names}: {error}.", parts)
+                return  # the rest are planned anew without it
             replica.begin(run, inspection, [self._threads(part, sharing) for part in parts])
 
     async def tell_autoscaler(self, replicas: Sequence[ReplicaLife]) -> None:
         states = self.states((), ())
         most_gpus = max((state.node.gpus for state in states), default=0)
-        bundles = []
+        bundles: list[tuple[dict[str, float], str | None]] = []
         for replica in replicas:
             if replica.run:
-                bundles += [ray_calls.bundle(part.cpus, part.gpus) for part in replica.run.parts]
+                bundles += [(ray_calls.bundle(p.cpus, p.gpus), None) for p in replica.run.parts]
             elif not self._inspections.problem(replica.spec):
                 # New nodes are taken to be like the largest that there is.
                 demand = self.demand(replica.spec, states)
                 shapes = demand.shapes(demand.cpus or demand.ranks * WHOLE)
                 per_node = next(n for n in shapes if n <= (most_gpus or n) or not demand.gpu)
                 one = ray_calls.bundle(demand.cpus / WHOLE, demand.gpu * per_node / WHOLE)
-                bundles += [one] * (demand.ranks // per_node)
-        bundles = [bundle for bundle in bundles if bundle]
+                bundles += [(one, demand.accelerator)] * (demand.ranks // per_node)
+        bundles = [pair for pair in bundles if pair[0]]
         if bundles != self._asked_of_autoscaler:
             with contextlib.suppress(CallFailed):
                 await ray_calls.ask_autoscaler(bundles)

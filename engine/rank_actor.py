@@ -5,7 +5,6 @@ Its arguments and results are JSON text, which any version of Python and of warm
 
 import contextlib
 import os
-import re
 import socket
 import threading
 from pathlib import Path
@@ -17,17 +16,15 @@ from msgspec import Struct
 from . import launch as launching
 from .find_vllm import find_vllm
 from .kept_process import KeptProcess, describe_exit, tail
+from .last_lines import last_lines
 from .launch import Launch, Site
 from .machine import hold_port, interface_of, node_environment
 from .paths import log_folder
 from .readiness import EngineFault, check_ready
-from .sources import STAY_HOME, hub_command, source_of
+from .sources import STAY_HOME, hub_command, inspect_models, source_of
 from .spec import PortRange
 
-_LAST_LINES = 12
 _LOGS_KEPT = 2
-_PROCESS_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (ERROR [\d-]+ [\d:]+ \[[^]]*\] )?")
-_ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\b.*|.*\berror: .*")
 
 
 class Seat(Struct, frozen=True):
@@ -63,7 +60,7 @@ class RankReport(Struct, frozen=True):
 class RankActor:
     def __init__(self) -> None:
         self._environment = node_environment()
-        self._record = ""
+        self._record = self._tokens = ""
         self._seat: Seat | None = None
         self._held: list[socket.socket] = []
         self._download: KeptProcess | None = None
@@ -90,13 +87,14 @@ class RankActor:
 
     def describe(self) -> list[str]:
         """For a controller that adopts it. Empty unless its engine has been started."""
-        return [self._record, msgspec.json.encode(self._seat).decode()] if self._engine else []
+        seat = msgspec.json.encode(self._seat).decode()
+        return [self._record, seat, self._tokens] if self._engine else []
 
     def download(self, launch_json: str) -> None:
         """Beside the engine's start, which waits on the hub cache's own locks."""
         launch = msgspec.json.decode(launch_json, type=Launch)
         assert self._seat
-        if launch.spec.engine == "vllm" and not launch.inspection.offline:
+        if launch.spec.engine == "vllm":
             environment = {**self._environment, **STAY_HOME, **launch.spec.env}
             command = hub_command("download", [source_of(launch.spec)])
             self._download = KeptProcess(command, environment, Path(self._seat.log), grace=0)
@@ -104,9 +102,13 @@ class RankActor:
     def start(self, launch_json: str) -> None:
         launch, seat = msgspec.json.decode(launch_json, type=Launch), self._seat
         assert seat
+        self._tokens = launch.token
         vllm = find_vllm(launch.spec.executable, {**self._environment, **launch.spec.env})
         interface = interface_of(seat.address)
-        site = Site(seat.address, interface, seat.port, seat.cards, vllm, self._environment)
+        spec, env = launch.spec, self._environment
+        # What another node found, maybe long ago, need not hold here and now.
+        is_offline = launch.inspection.offline and inspect_models([spec], env)[spec.name].offline
+        site = Site(seat.address, interface, seat.port, seat.cards, vllm, env, is_offline)
         self._engine = KeptProcess(
             launching.command(launch, site), launching.environment(launch, site), Path(seat.log)
         )
@@ -148,20 +150,3 @@ class RankActor:
             except EngineFault as fault:
                 self._fault = f"started, but its first request failed: {fault}"
                 return
-
-
-def last_lines(log: str) -> str:
-    """Without vLLM's stack frames, under which the cause would be pages from the end."""
-    kept: dict[str, None] = {}
-    in_frames = False
-    for raw in log.splitlines():
-        line = _PROCESS_PREFIX.sub("", raw + " ").rstrip()
-        if line.startswith(("Traceback (most", "usage: ")):
-            in_frames = True
-        elif line and not (in_frames and line[0].isspace()):
-            in_frames = False
-            if not line.startswith((" - ", "nanobind: ", "During handling", "The above exception")):
-                kept[line[:500]] = None
-    lines = list(kept)
-    cause = next((line for line in lines[:-_LAST_LINES] if _ERROR_LINE.fullmatch(line)), None)
-    return "\n".join(f"  {line}" for line in [*filter(None, [cause]), *lines[-_LAST_LINES:]])

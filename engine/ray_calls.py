@@ -46,6 +46,7 @@ class RayNode(Struct, frozen=True):
     port: int
     alive: bool
     death: str
+    was_shut_down: bool
     cpus: float
     gpus: int
     accelerator: str | None
@@ -120,8 +121,6 @@ async def list_nodes() -> list[RayNode]:
     listed, free = await in_thread(lambda: (ray.nodes(), available_resources_per_node()))
     nodes = []
     for node in listed:
-        if not node["Alive"] and node.get("DeathReason", 0) not in _UNEXPECTED_DEATHS:
-            continue
         total = node["Resources"]
         left = free.get(node["NodeID"], total)
         kinds = [key.partition(":")[2] for key in total if key.startswith("accelerator_type:")]
@@ -133,6 +132,7 @@ async def list_nodes() -> list[RayNode]:
                 port=node["NodeManagerPort"],
                 alive=node["Alive"],
                 death=node.get("DeathReasonMessage") or "",
+                was_shut_down=node.get("DeathReason", 0) not in _UNEXPECTED_DEATHS,
                 cpus=total.get("CPU", 0),
                 gpus=int(total.get("GPU", 0)),
                 accelerator=node["Labels"].get("ray.io/accelerator-type")
@@ -251,6 +251,7 @@ async def kill(actor: Handle) -> None:
     await in_thread(lambda: ray.kill(actor))
 
 
-async def ask_autoscaler(bundles: list[dict[str, float]]) -> None:
-    """For the total: Ray's autoscaler subtracts what exists."""
+async def ask_autoscaler(wanted: Sequence[tuple[dict[str, float], str | None]]) -> None:
+    """Bundles, each with its kind of GPU. It is the total: the autoscaler subtracts what exists."""
+    bundles = [one | ({f"accelerator_type:{kind}": 0.001} if kind else {}) for one, kind in wanted]
     await in_thread(lambda: request_resources(bundles=bundles))

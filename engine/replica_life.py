@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .launch import Launch
 from .model_facts import Inspection
+from .placement import Part
 from .replica_run import Run, RunFailed
 from .spec import ModelSpec, PortRange
 
@@ -15,6 +16,7 @@ _POLL_SECONDS = 0.25
 _LOAD_SECONDS = 1800
 _STEADY_SECONDS = 60  # a run that served this long starts the back-off afresh
 _MAX_BACKOFF_SECONDS = 60
+_REFUSED_SECONDS = 20
 
 
 class Surroundings:
@@ -42,12 +44,18 @@ class ReplicaLife:
         self.avoid: frozenset[str] = frozenset()
         self._around = around
         self._failures_in_a_row = 0
+        self._next_try = 0.0
         self._ready_since: float | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
     def needs_room(self) -> bool:
-        return self.state == "waiting" and self.run is None
+        return self.state == "waiting" and self.run is None and time.monotonic() >= self._next_try
+
+    def refused(self, reason: str, parts: Sequence[Part]) -> None:
+        """Ray had less room than it seemed. Asking again at once would hold up other models."""
+        self.reason, self.avoid = reason, frozenset(part.node for part in parts)
+        self._next_try = time.monotonic() + _REFUSED_SECONDS
 
     def begin(self, run: Run, inspection: Inspection, threads: list[int]) -> None:
         self.run, self.reason = run, ""

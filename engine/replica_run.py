@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..routing.tokens import split_secrets
 from . import ray_calls
 from .launch import Launch
 from .machine import http_url
@@ -44,6 +44,7 @@ class Run:
         self.actors: list[Handle] = []
         self.seats: list[Seat] = []
         self.reports: list[RankReport] = []
+        self.tokens: list[str] = []  # of an adopted run: those that its engine accepts
         self._nodes = nodes
         self._group: Handle = None
 
@@ -64,11 +65,14 @@ class Run:
 
         async def adopt(name: str) -> Run | None:
             with contextlib.suppress(CallFailed, RunFailed, KeyError, ValueError):
-                text, _ = await ray_calls.result(actors[f"rank:{name}:0"].describe.remote(), 10)
+                text, _, tokens = await ray_calls.result(
+                    actors[f"rank:{name}:0"].describe.remote(), 10
+                )
                 run = cls(msgspec.json.decode(text, type=RunRecord), nodes)
                 run.actors = [actors[f"rank:{name}:{rank}"] for rank in range(len(run.parts))]
                 described = await run._ask_all("describe")
-                run._take_seats([seat for _, seat in described])
+                run._take_seats([seat for _, seat, _ in described])
+                run.tokens = split_secrets(tokens)
                 await run.poll()
                 return run
             return None
@@ -82,9 +86,9 @@ class Run:
 
     @property
     def held(self) -> list[Part]:
-        """Its parts on nodes that are still there, under the names that those have now."""
+        """Its parts on nodes that are alive, under the names that those have now."""
         pairs = zip(self.parts, map(self._nodes.by_id.get, self.record.node_ids), strict=True)
-        return [replace(part, node=node.name) for part, node in pairs if node]
+        return [replace(part, node=node.name) for part, node in pairs if node and node.ray.alive]
 
     @property
     def is_ready(self) -> bool:
@@ -122,11 +126,8 @@ class Run:
     async def stop(self) -> None:
         """Returns once nothing of it is left on the nodes that can be reached."""
         await asyncio.gather(*map(self._stop_rank, range(len(self.actors))))
-        deadline = time.monotonic() + 120
-        while time.monotonic() < deadline:
-            with contextlib.suppress(CallFailed):
-                return await ray_calls.release(self.record.run)
-            await asyncio.sleep(1)
+        with contextlib.suppress(CallFailed):  # or else the controller's sweep does it later
+            await ray_calls.release(self.record.run)
 
     async def read_log(self, rank: int, lines: int) -> str:
         node = self._nodes.by_id.get(self.record.node_ids[rank])

@@ -1,4 +1,4 @@
-"""The Ray actor that holds the controller's lease and notes. It is safe to lose."""
+"""The Ray actor that holds the controller's lease. It is safe to lose."""
 
 import time
 
@@ -9,7 +9,6 @@ class StateActor:
     def __init__(self) -> None:
         self._holder = ""
         self._expires = 0.0
-        self._notes: dict[str, str] = {}
 
     def lease(self, holder: str) -> str:
         """Takes or renews the lease if it can. Returns who holds it."""
@@ -24,9 +23,3 @@ class StateActor:
     def give_up(self, holder: str) -> None:
         if holder == self._holder:
             self._expires = 0.0
-
-    def note(self, key: str, value: str) -> None:
-        self._notes[key] = value
-
-    def notes(self) -> dict[str, str]:
-        return self._notes

@@ -114,6 +114,11 @@ class Document(Generic[T]):
             return node.value  # as it was typed: `3.10` and `on` stay what they are
         if isinstance(kind, types.LiteralType) and node.value not in kind.values:
             raise self.error(where, f"write {' or '.join(f'`{one}`' for one in kind.values)}.")
+        is_option = len(where) > 1 and where[-2] in _OPTION_MAPS
+        if is_option and re.fullmatch(r"[\d.:e]+", node.value):
+            return (
+                node.value
+            )  # it becomes a flag's text, and a revision like 1.10 or 0123 must last
         try:
             return self._loader.construct_object(node)
         except ValueError as error:

@@ -47,6 +47,7 @@ class Gateway:
         self.has_table = False
         self.draining = False
         self.running = 0
+        self.has_unsent_bytes: Callable[[], bool] = lambda: False
         self.router = Router()
         self.fleet = Fleet(self.router, upstream_key)
         self.admission = Admission(self.fleet, self.router)
@@ -135,7 +136,8 @@ class Gateway:
             record.body_bytes = sum(map(len, body))
             reading = request.headers.get("Content-Type", ""), self._seed, self.limits.nesting
             if record.body_bytes > LARGE_BODY_BYTES:
-                summary = await self._large_bodies.summarize(route, body, *reading)
+                with self._bodies.still_arriving(record.body_bytes):
+                    summary = await self._large_bodies.summarize(route, body, *reading)
             else:
                 body = [b"".join(body)]
                 summary = summarize(route, body[0], *reading)

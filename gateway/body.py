@@ -1,6 +1,8 @@
 """Reads a request's body, within the limits on size, time and memory."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
@@ -40,6 +42,15 @@ class BodyReader:
         except (web.RequestPayloadError, HttpProcessingError):
             message = "The body does not match its Content-Encoding or Transfer-Encoding."
             raise Refusal(400, "invalid_body", message) from None
+
+    @contextlib.contextmanager
+    def still_arriving(self, size: int) -> Iterator[None]:
+        """For a body that waits to be parsed."""
+        self._arriving += size
+        try:
+            yield
+        finally:
+            self._arriving -= size
 
     async def _read_rest(self, request: web.BaseRequest, limits: Limits) -> list[bytes]:
         pieces: list[bytes] = []

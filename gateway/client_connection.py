@@ -61,6 +61,8 @@ class ClientConnection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._payload_parser is not None:  # a WebSocket
+            return super().data_received(data)
         parsed, payload = self._request_count, self._payload
         in_head = payload.is_eof()
         if in_head and not self._head_bytes:

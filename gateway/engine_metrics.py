@@ -14,7 +14,7 @@ _WANTED = re.compile(
 )
 
 
-def read_metrics(page: str, owned: int, longest_prompt: int) -> Reading:
+def read_metrics(page: str, owned: int) -> Reading:
     """`owned`: the most requests that gateways had at the engine while it was asked."""
     totals: dict[str, float] = {}
     cache_tokens, caches_prefixes = 0, True
@@ -31,8 +31,7 @@ def read_metrics(page: str, owned: int, longest_prompt: int) -> Reading:
             continue
     load = totals.get("vllm:num_requests_running", 0) + totals.get("vllm:num_requests_waiting", 0)
     return Reading(
-        # An encoder keeps no KV cache, and reports a token one.
-        cache_tokens=cache_tokens if longest_prompt <= cache_tokens < 2**53 else 0,
+        cache_tokens=cache_tokens if 0 < cache_tokens < 2**53 else 0,
         caches_prefixes=caches_prefixes,
         started=totals.get("process_start_time_seconds", 0.0),
         prompt_tokens=totals.get("vllm:prompt_tokens_total", 0.0),
@@ -41,6 +40,8 @@ def read_metrics(page: str, owned: int, longest_prompt: int) -> Reading:
 
 
 def _cache_tokens(labels: dict[str, str]) -> int:
+    if int(labels["num_gpu_blocks"]) <= 1:  # a model that keeps no KV cache, such as an encoder
+        return 0
     # Blocks times their size overstates the cache of a model with several kinds of layers.
     if (tokens := labels.get("kv_cache_size_tokens", "")).isdecimal():
         return int(tokens)

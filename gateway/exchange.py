@@ -1,7 +1,6 @@
 """One request's way from admission to the end of its answer."""
 
 import asyncio
-import errno
 import re
 import time
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from .record import Record
 from .relay import CLOSED, KEPT_ALIVE, Relay
 from .routes import Route
 from .upstream import UpstreamConnection
-from .watch import describe_failure
+from .watch import describe_failure, is_our_own_shortage
 
 if TYPE_CHECKING:
     from .app import Gateway
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 # A body that took two engines down with it is not offered to a third.
 _MAX_DELIVERIES = 2
 _EXPLAINED_REPLICAS = 16
-_OUR_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d{1,12})')
 _REPLY_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,12})')
 
@@ -124,11 +122,14 @@ class Exchange:
         try:
             return await self._backend.pool.connect()
         except OSError as error:
-            if error.errno in _OUR_OWN_SHORTAGE:
+            if is_our_own_shortage(error):
                 message = f"The gateway cannot open another connection: {error.strerror}."
                 raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"}) from None
             problem, gone = describe_failure(error)
-            self._gateway.fleet.mark_down(self._backend, problem, cache_lost=gone)
+            # The last replica gets the benefit of the doubt, or its whole queue would fail.
+            if gone or len(self._ticket.model.serving) > 1:
+                self._gateway.fleet.mark_down(self._backend, problem, cache_lost=gone)
+            self._backend.check_now.set()
             return None
 
     async def _send(self, connection: UpstreamConnection) -> bool:

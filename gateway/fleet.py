@@ -129,6 +129,8 @@ class Fleet:
                 continue
             base = next((c for c in backend.cards if not c.get("parent")), backend.cards[0])["id"]
             backend.base = base
+            if isinstance(longest := backend.cards[0].get("max_model_len"), int):
+                backend.replica.longest_prompt = longest
             backend.replica.scale = self._scales.setdefault(base, TokenScale())
             for card in backend.cards:
                 if card["id"] not in models:

@@ -19,7 +19,8 @@ from .upstream import Head, UpstreamConnection
 _HELD_ANSWER_BYTES = 4 * 2**20
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _LAST_EVENT = re.compile(
-    rb"data: ?\[DONE\]|event: ?(message_stop|error|response\.(completed|failed|incomplete))"
+    rb"(?:^|[\r\n])(?:data: ?\[DONE\]"
+    rb"|event: ?(?:message_stop|error|response\.(?:completed|failed|incomplete)))[\r\n]"
 )
 _USAGE_BYTES = 1024
 
@@ -166,7 +167,11 @@ class Relay:
         if self._events is None:
             whole = self._unframed
         else:
-            whole = _LAST_EVENT.search(self._last + self._events.rest()) is not None
+            rest = self._events.rest().strip()
+            ends = rest in (b"data: [DONE]", b"data:[DONE]")
+            whole = ends or (
+                not rest and _LAST_EVENT.search(self._before_last + self._last) is not None
+            )
         if whole:
             self.on_data(b"", True)
         else:

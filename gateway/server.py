@@ -51,6 +51,9 @@ async def serving(
             sock=listener,
             backlog=socket.SOMAXCONN,
         )
+        gateway.has_unsent_bytes = lambda: any(
+            one.transport and one.transport.get_write_buffer_size() for one in http.connections
+        )
         try:
             yield gateway
         finally:
@@ -86,5 +89,7 @@ async def _until_signalled(
         if gateway.running:
             log.info("Finishing %d requests. Signal again to stop now.", gateway.running)
         deadline = time.monotonic() + DRAIN_SECONDS
-        while gateway.running and time.monotonic() < deadline and not stop.is_set():
+        while time.monotonic() < deadline and not stop.is_set():
+            if not gateway.running and not gateway.has_unsent_bytes():
+                break
             await asyncio.sleep(0.05)

@@ -71,6 +71,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._pool.open.add(self)
 
     def data_received(self, data: bytes) -> None:
         sink, parser = self._sink, self._parser
@@ -105,6 +106,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.idle.pop(self, None)
+        self._pool.open.discard(self)
         self._parser = None  # it refers back to us
         sink, self._sink = self._sink, None
         if sink:
@@ -133,6 +135,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._sink = None
         # An engine may answer before it has read the whole request.
         if self._reusable and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()  # a slow client may have paused it just now
             self._pool.put(self)
         else:
             self.transport.abort()
@@ -152,6 +155,7 @@ class Pool:
 
     def __init__(self, url: URL, host: str | None) -> None:
         self.idle: dict[UpstreamConnection, None] = {}
+        self.open: set[UpstreamConnection] = set()
         self.heard = False  # an answer has moved since this was last cleared
         self._url = url
         self._host = host or url.host
@@ -197,6 +201,11 @@ class Pool:
         for connection in [c for c in self.idle if c.idle_since <= oldest]:
             del self.idle[connection]
             connection.abort()
+
+    def break_all(self) -> None:
+        """Their requests see the replica fail."""
+        for connection in list(self.open):
+            connection.transport.abort()
 
     def close(self) -> None:
         """Requests under way finish."""

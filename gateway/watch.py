@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import random
 import time
 from collections.abc import Callable
@@ -21,12 +22,18 @@ _MODELS_SECONDS = 3.0
 # more often than one.
 _METRICS_SECONDS = 2.0
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
-_TIMEOUTS_TO_EJECT = 3  # a busy engine may miss one
+_MISSES_TO_EJECT = 3  # a busy engine may miss one
+_MISSES_TO_GIVE_UP = 9  # on the requests that it holds
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _MAX_PAGE_BYTES = 8 * 2**20
 
 
 class _Unwell(Exception):
     pass
+
+
+def is_our_own_shortage(error: Exception) -> bool:
+    return getattr(error, "errno", None) in _SHORTAGES
 
 
 def describe_failure(error: Exception) -> tuple[str, bool]:
@@ -57,7 +64,7 @@ class Watcher:
         self._on_reading = on_reading
 
     async def watch(self, backend: Backend) -> None:
-        timeouts, models_due = 0, 0.0
+        misses, models_due = 0, 0.0
         while True:
             urgent = backend.check_now.is_set() or backend.problem is not None
             backend.check_now.clear()
@@ -70,18 +77,19 @@ class Watcher:
                     models_due = time.monotonic() + _MODELS_SECONDS
                 age = time.monotonic() - backend.replica.read_at
                 if urgent or age >= _METRICS_SECONDS * random.uniform(0.8, 1.5):
-                    await self._read_metrics(backend, cards)
+                    await self._read_metrics(backend)
                 self._fleet.mark_up(backend, cards)
-                timeouts = 0
+                misses = 0
             except _Unwell as problem:
                 self._fleet.mark_down(backend, str(problem))
             except (aiohttp.ClientError, OSError) as error:
                 # An engine that answers requests is alive, however slow its checks are.
-                timeouts = 0 if backend.pool.heard else timeouts + 1
-                unsure = isinstance(error, TimeoutError | aiohttp.ServerDisconnectedError)
-                if not unsure or backend.problem or timeouts >= _TIMEOUTS_TO_EJECT:
-                    problem_text, gone = describe_failure(error)
+                misses = 0 if backend.pool.heard or is_our_own_shortage(error) else misses + 1
+                problem_text, gone = describe_failure(error)
+                if gone or backend.problem or misses >= _MISSES_TO_EJECT:
                     self._fleet.mark_down(backend, problem_text, cache_lost=gone)
+                if misses >= _MISSES_TO_GIVE_UP and isinstance(error, TimeoutError):
+                    backend.pool.break_all()
             backend.pool.prune()
             await asyncio.sleep(_RECHECK_SECONDS)
             if not backend.problem:
@@ -106,7 +114,7 @@ class Watcher:
             return backend.cards
         raise _Unwell(f"lists no model: /v1/models answers {status}")
 
-    async def _read_metrics(self, backend: Backend, cards: list[Card]) -> None:
+    async def _read_metrics(self, backend: Backend) -> None:
         replica = backend.replica
         replica.owned_peak = replica.owned
         status, page = 0, b""
@@ -115,9 +123,7 @@ class Watcher:
         if status != 200:
             replica.read_at, replica.unowned = time.monotonic(), 0
         else:
-            longest = cards[0].get("max_model_len")
-            longest = longest if isinstance(longest, int) else 0
-            reading = read_metrics(page.decode(errors="replace"), replica.owned_peak, longest)
+            reading = read_metrics(page.decode(errors="replace"), replica.owned_peak)
             self._router.take_reading(replica, reading, time.monotonic())
         self._on_reading()
 

@@ -56,6 +56,9 @@ def read_prompt(body: dict[str, Any], seed: int, *, input_is_chat: bool = False)
 def _add_messages(prompt: PromptBuilder, messages: list[Any]) -> None:
     reply_start = None
     for message in messages:
+        if isinstance(message, list):  # a batch of conversations
+            _add_messages(prompt, message)
+            continue
         if not isinstance(message, dict):
             message = {"content": message}
         role, content = message.get("role"), message.get("content")
@@ -84,6 +87,8 @@ def _add_messages(prompt: PromptBuilder, messages: list[Any]) -> None:
 def _add_other_fields(prompt: PromptBuilder, message: dict[str, Any]) -> None:
     # SDKs hand a reply back with empty fields (`refusal: null`) that no template renders.
     rest = {k: v for k, v in message.items() if v and k not in _MESSAGE_FIELDS_UNSEEN}
+    if "output" in rest:  # of a tool, which may be an image
+        _add_parts(prompt, rest.pop("output"))
     if rest:
         prompt.add(_canonical(rest))
 

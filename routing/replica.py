@@ -40,7 +40,17 @@ class Reading(Struct, frozen=True, array_like=True):
 class Flight:
     """One request at one replica."""
 
-    __slots__ = ("cached", "computed", "ends", "era", "hashes", "number", "replica", "streamed")
+    __slots__ = (
+        "cached",
+        "computed",
+        "ends",
+        "era",
+        "hashes",
+        "is_oversized",
+        "number",
+        "replica",
+        "streamed",
+    )
 
     def __init__(
         self,
@@ -57,7 +67,7 @@ class Flight:
         self.ends = ends
         self.cached = cached  # blocks that were expected in the cache
         self.streamed = streamed
-        self.computed = False
+        self.computed = self.is_oversized = False
         self.era = replica.era
 
     @property
@@ -70,16 +80,19 @@ class Replica:
         self.id = id
         self.url = url  # what peers know it by
         self.max_requests = max_requests
+        self.longest_prompt = float("inf")  # in tokens
         self.scale = TokenScale()
         self.index = CacheIndex()
         self.prefill = PrefillQueue()
         self.reading = Reading()
         self.read_at = float("-inf")
         self.era = 0  # counts the times that its cache was lost
+        self._read_while_busy = False
         self.owned = 0
         self.owned_peak = 0  # since the engine was last asked
         self.unowned = 0
         self.context_bytes = 0
+        self._unconfirmed_bytes = 0  # of prompts that look too long, and so push nothing out
         self.claims: dict[str, float] = {}  # peer -> since when a request waits there for this
 
     @property
@@ -92,6 +105,10 @@ class Replica:
             return False
         if not self.owned or not self.reading.cache_tokens:
             return True
+        if prompt.size > self.longest_prompt * self.scale.bytes_per_token:
+            return (
+                True  # the engine will refuse it, or it is a batch. Waiting would block the queue
+            )
         free = self.reading.cache_tokens * self.scale.bytes_per_token - self.index.pinned_bytes
         return prompt.size <= free or self.index.unpinned_bytes(prompt) <= free
 
@@ -101,19 +118,26 @@ class Replica:
             self.owned_peak = self.owned
         size = flight.size
         self.context_bytes += size
+        if size > self.longest_prompt * self.scale.bytes_per_token:
+            flight.is_oversized = True
+            self._unconfirmed_bytes += size
         cached = flight.ends[flight.cached - 1] if flight.cached else 0
         self.prefill.add(flight, size - cached, flight.streamed, now)
+        # Nothing is evicted yet: the engine may still refuse it.
         self.index.pin(flight.hashes, flight.ends)
-        self.trim()
 
     def first_token(self, flight: Flight, now: float) -> None:
         flight.computed = True
         self.prefill.first_token(flight, now)
+        self.trim()
 
     def end(self, flight: Flight, reply_bytes: int, now: float) -> None:
         """A reply of no bytes means that the request failed or was given up."""
         self.owned -= 1
+        if not self.owned and self._read_while_busy:
+            self.unowned = 0  # an engine counts each prompt of a batch, so those may have been ours
         self.context_bytes -= flight.size
+        self._unconfirmed_bytes -= flight.size * flight.is_oversized
         self.prefill.discard(flight, now)
         computed = len(flight.hashes) if reply_bytes or flight.computed else flight.cached
         if flight.era != self.era or not self.reading.caches_prefixes:
@@ -127,7 +151,7 @@ class Replica:
 
     def trim(self) -> None:
         tokens = self.reading.cache_tokens or ASSUMED_CACHE_TOKENS
-        self.index.evict(tokens * self.scale.bytes_per_token)
+        self.index.evict(tokens * self.scale.bytes_per_token + self._unconfirmed_bytes)
 
     def take_reading(self, reading: Reading, now: float) -> None:
         before = self.reading
@@ -137,5 +161,5 @@ class Replica:
             self.forget()
         # An engine's gauges lag, so only load that is there twice in a row counts.
         self.unowned = min(before.unowned, reading.unowned)
-        self.reading, self.read_at = reading, now
+        self.reading, self.read_at, self._read_while_busy = reading, now, self.owned > 0
         self.trim()

@@ -133,6 +133,8 @@ class Router:
     def snapshot(self) -> Iterator[Message]:
         """All caches, in slices. Other work may go on between two slices."""
         for replica in list(self.replicas.values()):
+            if replica.reading.cache_tokens:  # or the newcomer would cut it to the size it assumes
+                yield Read(replica.url, replica.reading)
             hashes, sizes = replica.index.newest_first()
             for start in range(0, len(hashes), _SNAPSHOT_SLICE):
                 end = start + _SNAPSHOT_SLICE

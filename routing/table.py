@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 
 CONTROL_PROTOCOL = "warmgate.control.v1"
 CONTROL_PATH = "/gateway"
+DEFAULT_CONTROL_PORT = 8001
 DEFAULT_MAX_REQUESTS = 256
 MIB = 2**20
 

@@ -61,7 +61,7 @@ def form(data):
 
 
 def metrics(data):
-    peer.encode_batch([peer.Read("", read_metrics(data.decode(errors="replace"), 1, 0))])
+    peer.encode_batch([peer.Read("", read_metrics(data.decode(errors="replace"), 1))])
 
 
 def peers(data):

@@ -38,3 +38,13 @@ def test_a_bad_cluster_file(launch):
     (cluster := launch.folder / "cluster.yaml").write_text("nodes:\n  - {name: a, cpus: 1, gpu: 1}")
     done = warmgate("plan", "-c", EXAMPLES / "shared-gpu.yaml", "--cluster", cluster)
     assert done.returncode == 2 and "cluster.yaml:2:" in done.stderr and "`gpus`" in done.stderr
+
+
+def test_one_bad_source_spoils_no_other(launch):
+    (launch.folder / "config.json").write_text("{}")
+    file = launch.file({"source": "org/a--b"}, {"name": "good", "source": str(launch.folder)})
+    cluster = EXAMPLES / "clusters/two-gpus.yaml"
+    plan = json.loads(
+        warmgate("plan", "-c", file, "--cluster", cluster, "--json", env=OFFLINE).stdout
+    )
+    assert (len(plan["problems"]), plan["notes"], plan["replicas"][0]["model"]) == (1, [], "good")

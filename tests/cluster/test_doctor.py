@@ -14,6 +14,7 @@ MODEL = {"name": "m", "source": "m", "engine": "sim"}
 
 def problems(cluster, *words):
     done = cluster.run("doctor", "--json", *words)
+    assert done.stdout.startswith("{"), done.output
     found = json.loads(done.stdout)["findings"]
     bad = [(f["node"], f["check"], f["text"]) for f in found if f["level"] == "problem"]
     assert done.returncode == bool(bad)

@@ -77,6 +77,7 @@ def test_a_controller_comes_and_goes_and_serving_goes_on(pair):
     assert rival.process.wait(60) == 1 and "Another controller" in rival.output
 
     first.process.kill()
+    pair.ask_ray("ray.kill(ray.get_actor('state', 'warmgate'))")
     assert [pair.http(host, CHAT, chat())[0] for host in pair.hosts] == [200, 200]
     second = pair.serve(MODEL | {"replicas": 2}, env={"WARMGATE_CLUSTER_TOKEN": ""}).ready()
     assert sorted(second.replicas(), key=lambda replica: replica["id"]) == before
@@ -102,9 +103,8 @@ def test_a_sidecar_may_start_first_and_a_broken_model_harms_no_other(pair, launc
 
 def test_a_missing_gpu_is_explained_and_used_once_it_appears(cluster):
     head, worker = cluster.add(gpus=1), cluster.add(gpus=0)
-    served = cluster.serve(
-        MODEL | {"tensor_parallel": 2}, MODEL | {"name": "other", "gpu": 0}
-    ).ready()
+    others = [MODEL | {"name": "other", "gpu": 0}, MODEL | {"name": "never", "accelerator": "H100"}]
+    served = cluster.serve(MODEL | {"tensor_parallel": 2}, *others).ready()
     cluster.until_ready()
     texts = [
         served.replicas(model="m")[0]["reason"],
@@ -114,6 +114,7 @@ def test_a_missing_gpu_is_explained_and_used_once_it_appears(cluster):
     words = ["needs 2 GPUs", "the cluster has 1", f"{worker.address}: reports no GPU"]
     assert all(word in text for text in texts for word in words)
     wait_for(lambda: "{'GPU': 1.0}: 2" in cluster.ray_status(), 60, cluster.ray_status)
+    assert "accelerator_type:H100" in cluster.ray_status()
 
     cluster.kill_node(worker)
     cluster.add(gpus=1, host=worker)

@@ -75,6 +75,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
         (MODEL + "    engine_args: {task: embed}\n", 3, ["runner: pooling"]),
         (MODEL + "    engine_args: {data_parallel_size: 2}\n", 3, ["`replicas`"]),
         (MODEL + "    engine_args: {port: 1}\n", 3, ["gateway.port"]),
+        (MODEL + "    engine_args: {tensor_parallel: 2}\n", 3, ["outside `engine_args`"]),
         (MODEL + "    engine_args: {tp: 2}\n", 3, ["`tensor_parallel`"]),
         (MODEL + "    engine_args: {api_key: x}\n", 3, ["WARMGATE_API_KEYS"]),
         (MODEL + "    engine_args: [--a]\n", 3, ["mapping"]),
@@ -114,11 +115,22 @@ def test_anchors_and_merges(load):
 def test_engine_args_become_flags(load):
     args = (
         "{a_b: true, c: false, d: null, e: [x, {k_k: 1}], f: {g_h: [1]}, i: -1, j.k_l: true,"
-        " revision: 2024-08-26, m: 1e-3}"
+        " revision: 2024-08-26, m: 1e-3, p: 1.10, o: 0123}"
     )
     assert load(f"{MODEL}    engine_args: {args}\n").models[0].flags == [
         *("--a-b", "--no-c", "--e", "x", '{"k_k": 1}', "--f", '{"g_h": [1]}', "--i=-1"),
-        *("--j.k_l", "true", "--revision", "2024-08-26", "--m", "0.001"),
+        *(
+            "--j.k_l",
+            "true",
+            "--revision",
+            "2024-08-26",
+            "--m",
+            "0.001",
+            "--p",
+            "1.10",
+            "--o",
+            "0123",
+        ),
     ]
 
 

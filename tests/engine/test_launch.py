@@ -2,7 +2,9 @@ from msgspec.structs import replace
 
 from warmgate.engine.engine_args import parse_flags
 from warmgate.engine.find_vllm import Vllm, find_vllm
+from warmgate.engine.last_lines import last_lines
 from warmgate.engine.launch import Launch, Site, command, environment
+from warmgate.engine.machine import nvidia_cards, smallest_card_gib
 from warmgate.engine.model_facts import Inspection, ModelFacts
 from warmgate.engine.spec import ModelSpec
 
@@ -74,3 +76,23 @@ def test_which_vllm_is_found(tmp_path):
     assert find_vllm(None, env).version == "2+cpu"
     assert find_vllm(str(tmp_path / "own/bin/vllm"), env).version == "1+cpu"
     assert "/none" in find_vllm("/none", env).problem
+
+
+def test_only_cards_that_ray_may_use_bound_the_memory(tmp_path, monkeypatch):
+    rows = "0, GPU-aa, 4096\\n1, GPU-bb, 81920\\n2, GPU-cc, [N/A]\\n"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    cards = nvidia_cards()
+    sizes = [smallest_card_gib(cards, visible) for visible in (None, "1,2", "GPU-b", "2", "")]
+    assert (len(cards), sizes) == (3, [4, 80, 80, None, None])
+
+
+def test_the_cause_is_found_under_stack_frames_and_farewells():
+    prefix = "(EngineCore pid=1) ERROR 01-02 03:04:05 [core.py:1] "
+    lines = ["Traceback (most recent call last):", '  File "a.py"', "ValueError: the cause"]
+    log = [prefix + line for line in lines] + [f"INFO [shutdown] {n}" for n in range(30)]
+    log += [f"WARNING {n}" for n in range(30)]
+    found = last_lines("\n".join(log))
+    assert found.startswith("  ValueError: the cause\n") and found.endswith("WARNING 29")
+    assert "a.py" not in found and "shutdown" not in found

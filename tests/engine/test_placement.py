@@ -73,7 +73,8 @@ def test_when_some_must_wait_every_model_gets_one_first():
 def test_one_engines_ranks_get_the_same_vllm():
     cluster = [replace(s, engines={"m0": v}) for s, v in zip(nodes(1, 1, 1), "aba", strict=True)]
     assert shapes(plan(cluster, {"tensor_parallel": 2})) == [[("n0", 1), ("n2", 1)]]
-    assert "vLLM b" in plan(cluster[:2], {"tensor_parallel": 2}).problems[0]
+    [problem] = plan(cluster[:2], {"tensor_parallel": 2}).problems
+    assert "vLLM b" in problem and "add a node with 1 GPU" in problem
 
 
 @pytest.mark.parametrize(

@@ -121,3 +121,30 @@ async def test_load_that_no_gateway_owns_counts(rig):
     await until(lambda: gateway.queued)
     engine.metrics = "vllm:num_requests_running 0.0\n"
     assert (await request).status == 200
+
+
+async def test_a_prompt_that_is_too_long_blocks_nobody_and_evicts_nothing(rig):
+    engine = await rig.upstream(models=[{"id": "m", "max_model_len": 1000}], metrics=SMALL_CACHE)
+    gateway = await rig.gateway(engine)
+    [replica] = gateway.inner.router.replicas.values()
+    await gateway.post(chat("kept " * 200))
+    kept = replica.index.idle_bytes
+    small, huge = await fill(gateway, engine, chat("small"), chat("x" * 100_000))
+    assert not gateway.queued
+    for seen, request in zip(engine.seen[1:], (small, huge), strict=True):
+        seen.send(whole(status=400))
+        await request
+    assert replica.index.idle_bytes == kept
+
+
+async def test_our_own_batch_does_not_leave_a_replica_full(rig):
+    engine = await rig.upstream(metrics="")
+    gateway = await rig.gateway(engine)
+    [replica] = gateway.inner.router.replicas.values()
+    [batch] = await fill(gateway, engine, chat())
+    engine.metrics = "vllm:num_requests_waiting 500.0\n"
+    await until(lambda: replica.unowned)
+    engine.metrics = ""
+    engine.seen[0].send(whole())
+    await batch
+    assert replica.requests == 0

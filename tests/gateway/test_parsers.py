@@ -50,9 +50,9 @@ async def test_an_answer_cut_at_every_byte(sent, body):
 
 
 async def test_a_stream_that_dies_at_every_byte_leaves_only_whole_events():
-    pieces = [event("a"), event("é😀"), event("c")]
+    pieces = [event("é😀"), event("data: [DONE]"), b"event: response.completed\ndata: {}\n\n"]
     sent = STREAM_HEAD + chunk(b"".join(pieces))
-    for point in range(len(sent)):
+    for point in range(len(sent) - len(b"\r\n")):
         answer = read_answer([sent[:point]])
         assert not answer.whole
         assert answer.body in [b"".join(pieces[:count]) for count in range(4)]
@@ -111,8 +111,8 @@ def test_metrics_are_read_as_vllm_writes_them():
         "process_start_time_seconds 1.7e+09\n"
         'vllm:cache_config_info{block_size="32",num_cpu_blocks="None",num_gpu_blocks="364"} 1.0\n'
     )
-    reading = read_metrics(page, owned=4, longest_prompt=8192)
+    reading = read_metrics(page, owned=4)
     assert (reading.cache_tokens, reading.unowned, reading.started) == (11648, 1, 1.7e9)
-    assert read_metrics(page.replace("364", "None"), 9, 0).cache_tokens == 0
-    assert read_metrics(page.replace("364", "1"), 9, 512).cache_tokens == 0
-    assert read_metrics(page.replace("3.0", "NaN"), 0, 0).unowned == 2
+    assert read_metrics(page.replace("364", "None"), 9).cache_tokens == 0
+    assert read_metrics(page.replace("364", "1"), 9).cache_tokens == 0
+    assert read_metrics(page.replace("3.0", "NaN"), 0).unowned == 2

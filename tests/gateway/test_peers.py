@@ -194,3 +194,16 @@ async def test_one_decision_is_explained(rig, engines):
     decision = json.loads(reply.headers["x-warmgate-decision"])
     assert decision["chosen"] == home == decision["candidates"][0]["id"]
     assert [row["cached_tokens"] for row in decision["candidates"]] == [len(SYSTEM) // 4, 0, 0, 0]
+
+
+async def test_a_link_outlasts_the_limits_on_requests(rig, engine):
+    limits = {"env": TOKEN, "header_bytes": 2000, "send_seconds": 0.1}
+    group = [await rig.gateway(engine, **limits)]
+    group.append(await rig.gateway(engine, peers=[group[0].url], **limits))
+    await until(lambda: all(gateway.inner.peers.links for gateway in group))
+    links = [list(gateway.inner.peers.links.values()) for gateway in group]
+    for n in range(300):
+        await group[n % 2].post(chat(str(n), *"a" * 40))
+    await until(lambda: agree(group) and not group[0].load)
+    assert [list(gateway.inner.peers.links.values()) for gateway in group] == links
+    assert not await group[0].metric("requests_total", outcome="invalid")

@@ -99,3 +99,10 @@ def test_a_longer_prompt_keeps_all_but_its_last_block(start):
 def test_the_number_of_blocks_is_bounded():
     prompt = read_prompt(chat(*"a" * 10_000), 0)
     assert (len(prompt.hashes), prompt.size) == (MAX_BLOCKS, 10_000)
+
+
+def test_images_count_by_digest_wherever_they_stand():
+    picture = {"type": "input_image", "image_url": "A" * 99_999}
+    output = {"input": [{"type": "function_call_output", "call_id": "1", "output": [picture]}]}
+    assert read_prompt(output, 0, input_is_chat=True).size < 2 * MEDIA_BYTES
+    assert read_prompt({"messages": [chat([picture])["messages"]]}, 0).size == MEDIA_BYTES

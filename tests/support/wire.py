@@ -19,6 +19,9 @@ class _Transport:
     def writelines(self, pieces):
         pass
 
+    def resume_reading(self):
+        pass
+
     def abort(self):
         self.closed = True
 
@@ -32,7 +35,7 @@ class _Transport:
 def read_answer(pieces):
     """What a client reads, when the engine sends these pieces and then closes."""
     to_client, to_engine = _Transport(), _Transport()
-    upstream = UpstreamConnection(SimpleNamespace(idle={}, put=lambda _: None))
+    upstream = UpstreamConnection(SimpleNamespace(idle={}, open=set(), put=lambda _: None))
     upstream.connection_made(to_engine)
     request = SimpleNamespace(keep_alive=True, version=HttpVersion11)
     relay = Relay(request, SimpleNamespace(transport=to_client, writing_paused=False), False)
