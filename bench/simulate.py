@@ -16,6 +16,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from warmgate.cli.bench.trace import read_trace
 from warmgate.routing.cache_index import MAX_IDLE_BLOCKS, CacheIndex
 from warmgate.routing.cache_key import read_prompt
@@ -117,6 +119,19 @@ def _longest_pauses() -> dict[str, object]:
     return {name: round(1000 * value, 2) for name, value in zip(names, medians, strict=True)}
 
 
+def _a_million_prompts() -> list[int]:
+    """This process's MiB after each tenth. All differ, and they fork from a shared opening."""
+    router, policy, memory = Router(), load_policy("prefix"), []
+    replicas = [Replica(str(n), str(n), 1) for n in range(8)]
+    for number in range(1_000_000):
+        texts = str(number // 5), str(number).ljust(300)
+        prompt = read_prompt({"messages": [{"role": "user", "content": t} for t in texts]}, 0)
+        router.release(router.dispatch(prompt, True, replicas, policy, number)[0], 9, number)
+        if (number + 1) % 100_000 == 0:
+            memory.append(psutil.Process().memory_info().rss // 2**20)
+    return memory
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", default="prefix")
@@ -130,6 +145,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.scale:
         return _compare(args)
+    print(json.dumps({"mib_over_a_million_prompts": _a_million_prompts()}))
     print(json.dumps(_longest_pauses()))
     print(json.dumps({f"index_mib_messages_of_{n}": _full_index_mib(256, n) for n in (2048, 200)}))
     print(json.dumps(_at_scale(64, 256)))

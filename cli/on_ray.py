@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ def run_on_ray(address: str | None, work: Callable[[], Awaitable[T]]) -> T:
             return await work()
 
         try:
-            return asyncio.run(connected())
+            with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news, even into JSON
+                return asyncio.run(connected())
         except ray_calls.CallFailed as error:
             raise Failure(error) from None

@@ -104,7 +104,7 @@ class LiveNode:
             cards[card] = 0
         note = f"other jobs hold {foreign / WHOLE:g} GPU" if foreign else ""
         if report and report.cards_seen > ray.gpus:
-            note = f"its driver sees {report.cards_seen}: check --num-gpus and CUDA_VISIBLE_DEVICES of Ray"
+            note = f"its driver sees {report.cards_seen}: see how Ray was started there"
         unfit, engines = {}, {}
         for model, vllm in report.vllm.items() if report else ():
             engines[model] = vllm.version

@@ -48,3 +48,17 @@ def test_one_bad_source_spoils_no_other(launch):
         warmgate("plan", "-c", file, "--cluster", cluster, "--json", env=OFFLINE).stdout
     )
     assert (len(plan["problems"]), plan["notes"], plan["replicas"][0]["model"]) == (1, [], "good")
+
+
+@pytest.mark.parametrize(
+    ("name", "cluster", "text"),
+    [
+        ("does-not-fit/shares-over-one", "one-a100", "lower `gpu` to 0.9 for chat"),
+        ("does-not-fit/three-shares-on-two-gpus", "two-gpus", "cannot span two cards"),
+        ("tensor-over-two-nodes", "worker-without-gpu", "worker: reports no GPU"),
+    ],
+)
+def test_the_examples_that_do_not_fit(name, cluster, text):
+    files = ["-c", EXAMPLES / f"{name}.yaml", "--cluster", EXAMPLES / f"clusters/{cluster}.yaml"]
+    done = warmgate("plan", *files, env=OFFLINE)
+    assert done.returncode == 1 and text in done.stdout

@@ -96,3 +96,9 @@ def test_the_cause_is_found_under_stack_frames_and_farewells():
     found = last_lines("\n".join(log))
     assert found.startswith("  ValueError: the cause\n") and found.endswith("WARNING 29")
     assert "a.py" not in found and "shutdown" not in found
+
+
+def test_cpu_ranks_that_share_one_of_several_nodes_are_counted_as_devices():
+    spanning = replace(launch(tensor_parallel=2, pipeline_parallel=2), nodes=2)
+    assert options(spanning)["device_ids"] == "0,1"
+    assert "device_ids" not in options(replace(spanning, gpu=1))

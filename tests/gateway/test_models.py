@@ -9,9 +9,10 @@ import openai
 import pytest
 
 from tests.support.gateways import chat
-from tests.support.upstreams import STREAM_HEAD
+from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, whole
 from tests.support.waiting import free_port, until
 from warmgate.gateway import discovery
+from warmgate.routing.table import ModelEntry, Table
 
 EXPLAIN = {"x-warmgate-explain": "1"}
 LONG = chat("s" * 2000, "question")
@@ -163,3 +164,27 @@ async def test_what_we_generate_fits_openais_description(rig, engine):
         if spec:
             schema = {"$ref": f"#/components/schemas/{name}", "components": spec["components"]}
             jsonschema.Draft202012Validator(schema).validate(document)
+
+
+async def test_a_model_can_have_a_policy_of_its_own(rig):
+    engines = [await rig.upstream(models=[name]) for name in ("m", "m", "other", "other")]
+    gateway = await rig.gateway(*engines)
+    replicas = tuple(backend.entry for backend in gateway.inner.fleet.backends.values())
+    gateway.inner.apply(Table(models=(ModelEntry("other", policy="round-robin"),), replicas=replicas))
+    for name in ("m", "other") * 4:
+        await gateway.post(LONG | {"model": name})
+    assert [sorted(len(e.seen) for e in pair) for pair in (engines[:2], engines[2:])] == [[0, 4], [2, 2]]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_bytes_per_token_are_learned_from_usage(gateway, engine, streamed):
+    usage = b'{"usage":{"prompt_tokens":1004,"completion_tokens":1}}'
+
+    @engine.answers
+    async def answer(seen):
+        stream = STREAM_HEAD + chunk(b"data: %b\n\n" % usage) + chunk(DONE) + END
+        seen.send(stream if streamed else whole(usage))
+
+    for _ in range(20):
+        await gateway.post(LONG)
+    assert await cached(gateway) == pytest.approx(1004, rel=0.02)

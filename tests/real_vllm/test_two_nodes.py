@@ -1,6 +1,7 @@
 """One real engine over two hosts gives the greedy text of a single process."""
 
 import json
+import os
 
 import pytest
 
@@ -10,6 +11,9 @@ from tests.support.processes import http
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
 GPT2 = "distilbert/distilgpt2"
+SHAPES = [(CHAT_MODEL, 1, 2), (GPT2, 2, 1)]
+if os.environ.get("TEST_FOUR_RANKS"):  # two more minutes
+    SHAPES.append((GPT2, 2, 2))
 REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
 
 
@@ -22,9 +26,7 @@ def single_process(launch_once):
     return {s: json.loads(a)["choices"][0]["text"] for s, a in zip(sources, answers, strict=True)}
 
 
-@pytest.mark.parametrize(
-    ("source", "tensor", "pipeline"), [(CHAT_MODEL, 1, 2), (GPT2, 2, 1), (GPT2, 2, 2)]
-)
+@pytest.mark.parametrize(("source", "tensor", "pipeline"), SHAPES)
 def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor, pipeline):
     for _ in range(2):
         cluster.add(
