@@ -85,7 +85,7 @@ class Gateway:
             backend.pool.close()
 
     def count_refusal(self, refusal: Refusal) -> None:
-        self.metrics.count("", "", outcome_of_refusal(refusal.status))
+        self.metrics.count_unrouted(outcome_of_refusal(refusal.status))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         client = cast(ClientConnection, request.protocol)
@@ -96,10 +96,11 @@ class Gateway:
             time.monotonic(),
             headers.cors(request.headers.get("Origin"), origins) if origins else {},
         )
-        path = request.path.rstrip("/")
+        path = request.raw_path if request.raw_path in FORWARDED else request.path.rstrip("/")
         route = FORWARDED.get(path) if request.method == "POST" else None
         try:
-            self._check_head(request)
+            if client.may_have_large_head:
+                self._check_head(request)
             if route:
                 return await self._forward(request, client, route, record)
             response = await own_routes.answer(self, request, path)

@@ -29,8 +29,25 @@ def headers_too_large(limits: Limits) -> Refusal:
     return over_limit(431, "The URL and headers are too large", "header_bytes", limits.header_bytes)
 
 
+def run_handlers_inline(loop: asyncio.AbstractEventLoop, work: Any, /, **options: Any) -> Any:
+    """A task factory. On Python 3.11, aiohttp makes a task for each request and awaits it at once,
+    only to keep context variables apart. We have none, and save two turns of the event loop."""
+    if getattr(work, "__qualname__", "") == "RequestHandler._handle_request":
+        return work
+    return asyncio.Task(work, loop=loop, **options)
+
+
 class ClientConnection(web.RequestHandler):
-    __slots__ = ("_head_bytes", "_limits", "_on_refusal", "_payload", "_timer", "busy", "source")
+    __slots__ = (
+        "_head_bytes",
+        "_limits",
+        "_on_refusal",
+        "_payload",
+        "_timer",
+        "busy",
+        "may_have_large_head",
+        "source",
+    )
 
     def __init__(
         self, server: web.Server, limits: Limits, on_refusal: Callable[[Refusal], None]
@@ -45,6 +62,7 @@ class ClientConnection(web.RequestHandler):
             max_headers=limits.header_bytes // 4,
         )
         self.busy = False  # a request is being answered
+        self.may_have_large_head = False
         self.source: Source | None = None  # what writes to this client
         self._limits = limits
         self._on_refusal = on_refusal
@@ -69,6 +87,8 @@ class ClientConnection(web.RequestHandler):
             data = tolerate(data)
         super().data_received(data)
         if self._request_count != parsed and self._messages:
+            if self._head_bytes + len(data) > self._limits.header_bytes or not in_head:
+                self.may_have_large_head = True
             self._payload, self._head_bytes = self._messages[-1][1], 0
             if self._timer and not self.writing_paused:
                 self._clear_timer()

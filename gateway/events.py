@@ -23,6 +23,10 @@ class EventSplitter:
         self._after_cr = False
         self.torn = False  # part of an unfinished event has been passed on
 
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._held or self.torn or self._after_cr)
+
     def feed(self, data: bytes) -> bytes:
         """Returns the events that `data` completes, and keeps what follows them."""
         held = self._held

@@ -1,7 +1,10 @@
 """The gateway's Prometheus metrics."""
 
 import asyncio
+import itertools
 import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from prometheus_client import (
@@ -11,7 +14,12 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from .admission import Admission
 from .fleet import Fleet
@@ -19,7 +27,30 @@ from .record import Record
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LAG_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
-_LAG_PERIOD = 0.1
+_LAG_PERIOD = 0.25
+_TIMINGS = {
+    "queue_wait_seconds": "Time in the gateway's queue.",
+    "time_to_first_token_seconds": "From arrival to the answer's first bytes.",
+    "request_duration_seconds": "From arrival to the answer's end.",
+}
+
+
+class _Tally:
+    """A histogram's counts. The library's own takes locks, which cost 3% of a request."""
+
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_SECONDS) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += 1
+        self.total += seconds
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
 
 
 class Metrics:
@@ -27,19 +58,8 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         self._fleet, self._admission, self._peers = fleet, admission, peers
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, "warmgate", registry=registry)
-
-        def histogram(name: str, text: str) -> Histogram:
-            return Histogram(name, text, ["model"], "warmgate", registry=registry, buckets=_SECONDS)
-
-        self.retries = counter("retries", "Requests sent again.", "model", "reason")
-        self._requests = counter("requests", "Requests that ended.", "model", "replica", "outcome")
-        self._timings = (
-            histogram("queue_wait_seconds", "Time in the gateway's queue."),
-            histogram("time_to_first_token_seconds", "From arrival to the answer's first bytes."),
-            histogram("request_duration_seconds", "From arrival to the answer's end."),
+        self.retries = Counter(
+            "warmgate_retries", "Requests sent again.", ["model", "reason"], registry=registry
         )
         self._lag = Histogram(
             "warmgate_event_loop_lag_seconds",
@@ -47,37 +67,31 @@ class Metrics:
             registry=registry,
             buckets=_LAG_SECONDS,
         )
-        # `labels` is too slow to call for every request.
-        self._counters: dict[tuple[str, str, str], Counter] = {}
-        self._histograms: dict[str, list[Histogram]] = {}
+        self._requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._timings: defaultdict[str, list[_Tally]] = defaultdict(
+            lambda: [_Tally() for _ in _TIMINGS]
+        )
         ProcessCollector(registry=registry)
         registry.register(self)
 
     def note(self, record: Record, now: float) -> None:
-        model = record.model
-        self.count(model, record.replica, record.outcome)
-        if not model:
+        self._requests[record.model, record.replica, record.outcome] += 1
+        if not record.model:
             return
-        if model not in self._histograms:
-            self._histograms[model] = [timing.labels(model) for timing in self._timings]
-        waited, first_token, duration = self._histograms[model]
+        waited, first_token, duration = self._timings[record.model]
         waited.observe(record.queued)
         if record.outcome == "ok":
             first_token.observe((record.first_byte or now) - record.started)
             duration.observe(now - record.started)
 
-    def count(self, model: str, replica: str, outcome: str) -> None:
-        key = model, replica, outcome
-        if key not in self._counters:
-            self._counters[key] = self._requests.labels(*key)
-        self._counters[key].inc()
+    def count_unrouted(self, outcome: str) -> None:
+        self._requests["", "", outcome] += 1
 
     def forget_absent_replicas(self) -> None:
         """Addresses behind a DNS name come and go without end."""
         present = {"", *(backend.entry.id for backend in self._fleet.backends.values())}
-        for key in [key for key in self._counters if key[1] not in present]:
-            del self._counters[key]
-            self._requests.remove(*key)
+        for key in [key for key in self._requests if key[1] not in present]:
+            del self._requests[key]
 
     async def measure_lag(self) -> None:
         while True:
@@ -85,7 +99,20 @@ class Metrics:
             await asyncio.sleep(_LAG_PERIOD)
             self._lag.observe(max(0.0, time.monotonic() - due))
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model", "replica", "outcome"]
+        requests = CounterMetricFamily("warmgate_requests", "Requests that ended.", labels=labels)
+        for key, count in self._requests.items():
+            requests.add_metric(key, count)
+        yield requests
+        for position, (name, text) in enumerate(_TIMINGS.items()):
+            family = HistogramMetricFamily(f"warmgate_{name}", text, labels=["model"])
+            for model, tallies in self._timings.items():
+                family.add_metric([model], tallies[position].buckets(), tallies[position].total)
+            yield family
+        yield from self._gauges()
+
+    def _gauges(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"warmgate_{name}", text, labels=labels)
 

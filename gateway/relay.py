@@ -152,8 +152,7 @@ class Relay:
             self._before_last, self._last = self._last, data
             if self._chunked:
                 data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
-            if not self._transport.is_closing():
-                self._transport.write(data)
+            self._write(data)
             self.writes += 1
             if self.writes == 1:
                 self._on_first()
@@ -161,6 +160,16 @@ class Relay:
             self._write(b"0\r\n\r\n")
         if last:
             self._end(True)
+
+    def lane(self) -> Callable[[bytes], None] | None:
+        is_open = self._chunked and self.writes and self._events and self._events.is_between_events
+        return self._pass_chunk if is_open else None
+
+    def _pass_chunk(self, chunk: bytes) -> None:
+        self._before_last, self._last = self._last, chunk
+        self.writes += 1
+        if not self._transport.is_closing():
+            self._transport.write(chunk)
 
     def on_close(self) -> None:
         self._upstream = None

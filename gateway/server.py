@@ -18,7 +18,7 @@ from aiohttp import web
 
 from ..routing.table import ReplicaEntry
 from .app import Gateway
-from .client_connection import ClientConnection
+from .client_connection import ClientConnection, run_handlers_inline
 from .keys import Keys
 from .tasks import KeyedTasks
 
@@ -38,6 +38,7 @@ async def serving(
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
     ) as session:
+        asyncio.get_running_loop().set_task_factory(run_handlers_inline)
         gateway = Gateway(keys, session, upstream_key)
         # Cancelling the handler is how a client that hangs up frees its replica.
         http = web.Server(gateway.handle, handler_cancellation=True)

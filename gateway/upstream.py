@@ -4,6 +4,7 @@ import asyncio
 import functools
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Protocol, cast
 
 import httptools
@@ -39,6 +40,9 @@ class Head:
 class Sink(Protocol):
     def on_head(self, head: Head) -> None: ...
     def on_data(self, data: bytes, last: bool) -> None: ...
+    def lane(self) -> Callable[[bytes], None] | None:
+        """What takes the next chunk of whole events as it is framed, if anything can now."""
+
     def on_close(self) -> None:
         """The connection ended before its framing said that the answer was complete."""
 
@@ -53,20 +57,21 @@ class UpstreamConnection(asyncio.Protocol):
         self._headers: list[tuple[bytes, bytes]] = []
         self._head: Head | None = None
         self._head_bytes = 0
-        self._in_body = self._complete = self._reusable = False
+        self._in_body = self._complete = self._reusable = self._between_chunks = False
+        self._lane: Callable[[bytes], None] | None = None
         self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append  # called for every token, so no Python frame
+        self.on_body = self._pieces.append  # no Python frame
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
     def send(self, pieces: list[bytes], sink: Sink) -> None:
         self._sink = sink
-        self.answered = self._in_body = self._complete = False
+        self.answered = self._in_body = self._complete = self._between_chunks = False
         self._head_bytes = 0
         self.transport.writelines(pieces)
 
     def abort(self) -> None:
         """Closing is also how an engine is told to stop generating."""
-        self._sink = None
+        self._sink = self._lane = None
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -74,7 +79,14 @@ class UpstreamConnection(asyncio.Protocol):
         self._pool.open.add(self)
 
     def data_received(self, data: bytes) -> None:
-        sink, parser = self._sink, self._parser
+        # A token is nearly always one read, which is one chunk of whole events. It needs no parser.
+        if self._lane and data[-4:] == b"\n\n\r\n":
+            start = data.find(b"\r\n") + 2
+            if data[:start] == b"%x\r\n" % (len(data) - start - 2):
+                self._pool.heard = True
+                self._lane(data)
+                return
+        sink, parser, self._lane = self._sink, self._parser, None
         if sink is None or parser is None:
             self._fail()
             return
@@ -103,11 +115,13 @@ class UpstreamConnection(asyncio.Protocol):
             sink.on_data(body, False)
         if broken:
             self._fail()
+        elif self._between_chunks and data[-1:] == b"\n":
+            self._lane = sink.lane()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.idle.pop(self, None)
         self._pool.open.discard(self)
-        self._parser = None  # it refers back to us
+        self._parser = self._lane = None  # they refer back to us
         sink, self._sink = self._sink, None
         if sink:
             sink.on_close()
@@ -127,6 +141,12 @@ class UpstreamConnection(asyncio.Protocol):
         if status >= 200:
             self._head = Head(status, self._headers)
             self._reusable = self._parser.should_keep_alive()
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_message_complete(self) -> None:
         self._complete = self._in_body or self._head is not None

@@ -17,10 +17,11 @@ from .upstream import tls_context
 
 CHECK_SECONDS = 1.0
 _RECHECK_SECONDS = 0.25
-_MODELS_SECONDS = 3.0
+_MODELS_SECONDS = 5.0
 # A scrape costs an engine 10 to 25 ms. A peer's reading puts ours off, so many gateways ask no
 # more often than one.
 _METRICS_SECONDS = 2.0
+_NO_METRICS_SECONDS = 30.0
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MISSES_TO_EJECT = 3  # a busy engine may miss one
 _MISSES_TO_GIVE_UP = 9  # on the requests that it holds
@@ -94,7 +95,7 @@ class Watcher:
             await asyncio.sleep(_RECHECK_SECONDS)
             if not backend.problem:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.5, 1)):
+                    async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.7, 1.1)):
                         await backend.check_now.wait()
 
     async def _check_health(self, backend: Backend) -> None:
@@ -121,7 +122,8 @@ class Watcher:
         with contextlib.suppress(aiohttp.ClientError, OSError):
             status, page = await self._get(backend, "/metrics")
         if status != 200:
-            replica.read_at, replica.unowned = time.monotonic(), 0
+            pause = _NO_METRICS_SECONDS if status == 404 else 0
+            replica.read_at, replica.unowned = time.monotonic() + pause, 0
         else:
             reading = read_metrics(page.decode(errors="replace"), replica.owned_peak)
             self._router.take_reading(replica, reading, time.monotonic())

@@ -14,7 +14,7 @@ from .prompt import Prompt, PromptBuilder
 # What an image or a sound is taken to weigh. Its real cost depends on the model.
 MEDIA_BYTES = 2048
 # Plain text has no message ends to cut at, so smaller blocks must find where two prompts part.
-PLAIN_TEXT_BLOCK = 512
+PLAIN_TEXT_BLOCKS = 128, 512  # the smallest, the largest
 
 _SETTINGS = frozenset(
     {"cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort", "reasoning"}
@@ -121,7 +121,7 @@ def _add_plain(prompt: PromptBuilder, value: Any) -> None:
         if isinstance(item, dict):
             _add_parts(prompt, item.get("content", item))
         else:
-            prompt.add(_plain_bytes(item), PLAIN_TEXT_BLOCK)
+            prompt.add(_plain_bytes(item), *PLAIN_TEXT_BLOCKS)
 
 
 def _plain_bytes(item: Any) -> bytes:

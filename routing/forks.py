@@ -34,7 +34,7 @@ class Forks:
 
     def is_common(self, block: int) -> bool:
         """Whether much of the present traffic forks there."""
-        return self._recent.count(block) >= _COMMON
+        return block in self._shared and self._recent.count(block) >= _COMMON
 
     def conversation(self, prompt: Prompt) -> int:
         """The hash up to the first user message, or past it where many prompts share that too."""

@@ -5,6 +5,7 @@ workloads at once.
 """
 
 from collections.abc import Sequence
+from math import sqrt
 
 from xxhash import xxh3_64_intdigest as hash64
 
@@ -17,8 +18,6 @@ COST_PER_REQUEST = 8.0
 COST_PER_CONTEXT_TOKEN = 0.01
 # Computing a prefix a second time also fills a second cache, and pushes others' prefixes out.
 COPY_PENALTY = 8.0
-# Measured speeds are noisy, and fall on a busy replica. So they count by their square root.
-TRUST_IN_SPEED = 0.5
 
 
 class PrefixPolicy:
@@ -40,15 +39,18 @@ class PrefixPolicy:
         if request.unheard_share:
             home = _home(request, candidates)
             unseen = request.unheard_share * (request.prompt_tokens - home.cached_tokens)
-        costs = []
+        costs, half_of_most = [], (most + 1) / 2
         for c in candidates:
+            running = c.requests
             copied = (best - c.cached_tokens) * waste
-            prefill = (fresh + copied) * (1 + STALL_PER_REQUEST * c.requests)
-            load = COST_PER_REQUEST * c.requests + COST_PER_CONTEXT_TOKEN * c.context_tokens
-            slowness = (usual_speed / c.tokens_per_second) ** TRUST_IN_SPEED
-            # A quiet replica is spared the penalty, or the first holders would keep all the work.
-            busy = min(1.0, 2 * (c.requests + 1) / (most + 1))
-            penalty = COPY_PENALTY * busy * (copied if c is home else copied + unseen)
+            prefill = (fresh + copied) * (1 + STALL_PER_REQUEST * running)
+            load = COST_PER_REQUEST * running + COST_PER_CONTEXT_TOKEN * c.context_tokens
+            # Measured speeds are noisy, and fall on a busy replica, so only their root counts.
+            slowness = sqrt(usual_speed / c.tokens_per_second)
+            penalty = COPY_PENALTY * (copied if c is home else copied + unseen)
+            # A quiet replica is spared part of it, or the first holders would keep all the work.
+            if running + 1 < half_of_most:
+                penalty *= (running + 1) / half_of_most
             costs.append((c.queued_tokens + prefill + load) * slowness + penalty)
         least = min(costs)
         if costs.count(least) == 1:
@@ -59,7 +61,7 @@ class PrefixPolicy:
 def _waste(sharers: int, usual_requests: float) -> float:
     """How much of a copy is waste. The busier its holder is with that very prefix, the less: the
     copy will be used again."""
-    return min(1.0, max(0.0, 1 - (sharers - 1) / (2 + usual_requests)))
+    return 1.0 if sharers < 2 else max(0.0, 1 - (sharers - 1) / (2 + usual_requests))
 
 
 def _home(request: Request, candidates: Sequence[Candidate]) -> Candidate:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest as hash64
 
 # Blocks start small, to tell short prompts apart, and grow, to keep long prompts cheap.
-SMALLEST_BLOCK = 256
+SMALLEST_BLOCK = 512
 LARGEST_BLOCK = 2048
 # Bounds the work that one request can cause in the index. What lies beyond is one last block.
 MAX_BLOCKS = 2048
@@ -58,11 +58,12 @@ class PromptBuilder:
         """Makes every later hash depend on `data`, which takes no room in the cache."""
         self.last = hash64(data, self.last)
 
-    def add(self, data: bytes, largest: int = LARGEST_BLOCK) -> None:
+    def add(
+        self, data: bytes, smallest: int = SMALLEST_BLOCK, largest: int = LARGEST_BLOCK
+    ) -> None:
         last, size, start, length = self.last, self._size, 0, len(data)
         while True:
-            step = size >> 1
-            step = largest if step > largest else SMALLEST_BLOCK if step < SMALLEST_BLOCK else step
+            step = largest if size > largest else smallest if size < smallest else size
             block = data[start : start + step]
             self.last = last = hash64(block, last)
             self._size = size = size + len(block)

@@ -36,21 +36,23 @@ class Router:
         """Picks one of `replicas` and books the request there. Also returns what was weighed."""
         per_byte = 1 / replicas[0].scale.bytes_per_token
         ends = prompt.ends
-        matches = [replica.index.match(prompt) for replica in replicas]
-        candidates = [
-            Candidate(
-                replica.id,
-                ends[blocks - 1] * per_byte if blocks else 0.0,
-                replica.owned + replica.unowned,
-                replica.prefill.backlog(now) * per_byte,
-                replica.context_bytes * per_byte,
-                replica.prefill.speed * per_byte,
-                replica.index.users(prompt.hashes[blocks - 1]) if blocks else 0,
+        hashes, matches, candidates = prompt.hashes, [], []
+        for replica in replicas:
+            blocks, prefill = replica.index.match(prompt), replica.prefill
+            matches.append(blocks)
+            candidates.append(
+                Candidate(
+                    replica.id,
+                    ends[blocks - 1] * per_byte if blocks else 0.0,
+                    replica.owned + replica.unowned,
+                    prefill.backlog(now) * per_byte if replica.owned else 0.0,
+                    replica.context_bytes * per_byte,
+                    prefill.speed * per_byte,
+                    replica.index.users(hashes[blocks - 1]) if blocks else 0,
+                )
             )
-            for replica, blocks in zip(replicas, matches, strict=True)
-        ]
         best = max(matches)
-        is_common = best > 0 and self._forks.is_common(prompt.hashes[best - 1])
+        is_common = best > 0 and self._forks.is_common(hashes[best - 1])
         request = Request(
             prompt.size * per_byte,
             self._forks.conversation(prompt),
@@ -60,7 +62,7 @@ class Router:
         chosen = candidates.index(policy.choose(request, candidates))
         self._count += 1
         replica = replicas[chosen]
-        flight = Flight(self._count, replica, prompt.hashes, ends, matches[chosen], streamed)
+        flight = Flight(self._count, replica, hashes, ends, matches[chosen], streamed)
         self.flights[flight.number] = flight
         self._begin(flight, now)
         if self.publish:

@@ -5,6 +5,7 @@ python -m tests.fuzz TARGET [-max_total_time=60]
 
 import asyncio
 import contextlib
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def pieces(data):
 
 def answer(data):
     read_answer(pieces(data))
+    read_answer(re.split(rb"(?<=\n\r\n)", data))
 
 
 def events(data):
@@ -83,7 +85,7 @@ def config(data):
 
 SEEDS = {
     answer: [
-        STREAM_HEAD + chunk(event("a")) + chunk(DONE) + END,
+        STREAM_HEAD + chunk(event("a")) * 2 + chunk(DONE) + END,
         b"HTTP/1.1 100 A\r\n\r\n" + whole(),
     ],
     events: [event("a") + b":\r\n\r\n"],

@@ -9,15 +9,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from ...engine.sim.text import WORDS
 from ...engine.typed_yaml import decode_text
 from ..failure import BadUsage
 
 BLOCK_TOKENS = 512
-# With its space, each is four bytes, and one token in the usual vocabularies.
-_WORDS = (
-    "the and for are but not you all can had her was one our out day get has him his how man new "
-    "now old see two way who boy did its let put say she too use sun sea sky red big far ago top"
-).split()
 
 Message = dict[str, str]
 
@@ -30,7 +26,7 @@ class Row(Struct, frozen=True):
 
 
 def words(tokens: int, seed: object) -> str:
-    return " ".join(random.Random(str(seed)).choices(_WORDS, k=tokens)) + " " * bool(tokens)
+    return " ".join(random.Random(str(seed)).choices(WORDS, k=tokens)) + " " * bool(tokens)
 
 
 @functools.lru_cache(8192)

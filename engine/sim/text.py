@@ -6,7 +6,8 @@ from typing import Any
 import xxhash
 
 TOKEN_BYTES = 4
-_WORDS = (
+# With its space, each is four bytes, and one token in the usual vocabularies too.
+WORDS = (
     "the and for are but not you all can had her was one our out day get has him his how man new "
     "now old see two way who boy did its let put say she too use sun sea sky red big far ago top"
 ).split()
@@ -23,7 +24,7 @@ def count_tokens(text: bytes) -> int:
 def generate(text: bytes, count: int) -> list[str]:
     state, tokens = xxhash.xxh3_64(text), []
     for _ in range(count):
-        tokens.append(" " + _WORDS[state.intdigest() % len(_WORDS)])
+        tokens.append(" " + WORDS[state.intdigest() % len(WORDS)])
         state.update(tokens[-1].encode())
     return tokens
 

@@ -170,10 +170,15 @@ async def test_a_model_can_have_a_policy_of_its_own(rig):
     engines = [await rig.upstream(models=[name]) for name in ("m", "m", "other", "other")]
     gateway = await rig.gateway(*engines)
     replicas = tuple(backend.entry for backend in gateway.inner.fleet.backends.values())
-    gateway.inner.apply(Table(models=(ModelEntry("other", policy="round-robin"),), replicas=replicas))
+    gateway.inner.apply(
+        Table(models=(ModelEntry("other", policy="round-robin"),), replicas=replicas)
+    )
     for name in ("m", "other") * 4:
         await gateway.post(LONG | {"model": name})
-    assert [sorted(len(e.seen) for e in pair) for pair in (engines[:2], engines[2:])] == [[0, 4], [2, 2]]
+    assert [sorted(len(e.seen) for e in pair) for pair in (engines[:2], engines[2:])] == [
+        [0, 4],
+        [2, 2],
+    ]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

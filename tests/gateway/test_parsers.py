@@ -49,6 +49,25 @@ async def test_an_answer_cut_at_every_byte(sent, body):
     assert read_answer([bytes([byte]) for byte in sent]) == uncut
 
 
+@given(st.lists(st.integers(), max_size=6), st.sets(st.integers(0, 9)))
+async def test_reads_that_look_like_whole_chunks_are_not_taken_for_them(points, glued):
+    """Whole chunks skip the parser. A chunk's own text may hold what looks like one."""
+    decoy = chunk(event("decoy"))
+    chunks = [
+        event("a"),
+        event("b"),
+        b"data: " + decoy + b"\n\n",
+        event("c")[:9],
+        event("c")[9:],
+        DONE,
+    ]
+    sent = STREAM_HEAD + b"".join(map(chunk, chunks)) + END
+    edges = [*itertools.accumulate([len(STREAM_HEAD), *(len(chunk(one)) for one in chunks)])]
+    edges += [sent.index(decoy), sent.index(decoy) + len(decoy), edges[1] + 4]
+    answer = read_answer(cut(sent, [*points, *(e for n, e in enumerate(edges) if n not in glued)]))
+    assert answer.whole and answer.body == b"".join(chunks)
+
+
 async def test_a_stream_that_dies_at_every_byte_leaves_only_whole_events():
     pieces = [event("é😀"), event("data: [DONE]"), b"event: response.completed\ndata: {}\n\n"]
     sent = STREAM_HEAD + chunk(b"".join(pieces))
