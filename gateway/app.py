@@ -54,7 +54,7 @@ class Gateway:
         self.fleet.on_change = self.admission.wake
         self.peers = Peers(self.router, self.admission, keys, session)
         self.metrics = Metrics(self.fleet, self.admission, lambda: len(self.peers.links))
-        watcher = Watcher(self.fleet, self.router, session, self.admission.wake)
+        watcher = Watcher(self.fleet, self.router, self.admission.wake)
         self._watches: KeyedTasks[Backend] = KeyedTasks(watcher.watch)
         self._bodies = BodyReader()
         self._large_bodies = LargeBodies()
@@ -82,7 +82,7 @@ class Gateway:
         self._large_bodies.close()
         self._set_access_log(None)
         for backend in self.fleet.backends.values():
-            backend.pool.close()
+            backend.close()
 
     def count_refusal(self, refusal: Refusal) -> None:
         self.metrics.count_unrouted(outcome_of_refusal(refusal.status))

@@ -29,17 +29,22 @@ class Backend:
         self.entry = entry
         self.replica = Replica(entry.id, entry.url, entry.max_requests)
         self.pool = Pool(url, entry.host)
+        self.checks = Pool(url, entry.host)
         self.cards: list[Card] = []
         self.base = ""  # its first model name
         self.problem: str | None = "has not answered yet"  # None while it is in rotation
         self.check_now = asyncio.Event()
         named = url.with_host(entry.host) if entry.host else url
-        self.headers = {"Host": named.host_port_subcomponent or ""}
+        headers = {"Host": named.host_port_subcomponent or ""}
         if key:
-            self.headers["Authorization"] = f"Bearer {key}"
-        self.raw_headers = "".join(f"{k}: {v}\r\n" for k, v in self.headers.items()).encode()
+            headers["Authorization"] = f"Bearer {key}"
+        self.raw_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()
         self.raw_prefix = url.raw_path.rstrip("/").encode()
         self.raw_id = entry.id.encode()
+
+    def close(self) -> None:
+        self.pool.close()
+        self.checks.close()
 
 
 class Model:
@@ -82,7 +87,7 @@ class Fleet:
         for url, backend in list(self.backends.items()):
             if url not in wanted or wanted[url].id != backend.entry.id:
                 del self.backends[url], self._router.replicas[url]
-                backend.pool.close()
+                backend.close()
         for url, entry in wanted.items():
             if url not in self.backends:
                 self.backends[url] = Backend(entry, self._key_for(entry))

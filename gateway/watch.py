@@ -12,21 +12,21 @@ import orjson
 
 from ..routing.router import Router
 from .engine_metrics import read_metrics
+from .fetch import fetch
 from .fleet import Backend, Card, Fleet
-from .upstream import tls_context
 
 CHECK_SECONDS = 1.0
+_BUSY_RESTS = 2
 _RECHECK_SECONDS = 0.25
 _MODELS_SECONDS = 5.0
 # A scrape costs an engine 10 to 25 ms. A peer's reading puts ours off, so many gateways ask no
 # more often than one.
 _METRICS_SECONDS = 2.0
 _NO_METRICS_SECONDS = 30.0
-_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_TIMEOUT_SECONDS = 3.0
 _MISSES_TO_EJECT = 3  # a busy engine may miss one
 _MISSES_TO_GIVE_UP = 9  # on the requests that it holds
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-_MAX_PAGE_BYTES = 8 * 2**20
 
 
 class _Unwell(Exception):
@@ -56,12 +56,10 @@ class Watcher:
         self,
         fleet: Fleet,
         router: Router,
-        session: aiohttp.ClientSession,
         on_reading: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._router = router
-        self._session = session
         self._on_reading = on_reading
 
     async def watch(self, backend: Backend) -> None:
@@ -83,7 +81,7 @@ class Watcher:
                 misses = 0
             except _Unwell as problem:
                 self._fleet.mark_down(backend, str(problem))
-            except (aiohttp.ClientError, OSError) as error:
+            except OSError as error:
                 # An engine that answers requests is alive, however slow its checks are.
                 misses = 0 if backend.pool.heard or is_our_own_shortage(error) else misses + 1
                 problem_text, gone = describe_failure(error)
@@ -92,19 +90,28 @@ class Watcher:
                 if misses >= _MISSES_TO_GIVE_UP and isinstance(error, TimeoutError):
                     backend.pool.break_all()
             backend.pool.prune()
-            await asyncio.sleep(_RECHECK_SECONDS)
+            if backend.problem or urgent:
+                await asyncio.sleep(_RECHECK_SECONDS)
             if not backend.problem:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.7, 1.1)):
-                        await backend.check_now.wait()
+                await self._rest(backend)
+
+    async def _rest(self, backend: Backend) -> None:
+        """Answers that flow say more than a check, so a busy replica is checked less often."""
+        for _ in range(_BUSY_RESTS):
+            backend.pool.heard = False
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.8, 1.2)):
+                    await backend.check_now.wait()
+            if backend.check_now.is_set() or not backend.pool.heard:
+                return
 
     async def _check_health(self, backend: Backend) -> None:
-        status, _ = await self._get(backend, "/health")
+        status, _ = await self._get(backend, b"/health")
         if status >= 500:  # a server without this route is judged by its list of models
             raise _Unwell(f"answers {status} on /health")
 
     async def _read_cards(self, backend: Backend) -> list[Card]:
-        status, page = await self._get(backend, "/v1/models")
+        status, page = await self._get(backend, b"/v1/models")
         if status in (401, 403):
             raise _Unwell("does not accept our key; see WARMGATE_UPSTREAM_KEYS")
         with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -119,8 +126,8 @@ class Watcher:
         replica = backend.replica
         replica.owned_peak = replica.owned
         status, page = 0, b""
-        with contextlib.suppress(aiohttp.ClientError, OSError):
-            status, page = await self._get(backend, "/metrics")
+        with contextlib.suppress(OSError):
+            status, page = await self._get(backend, b"/metrics")
         if status != 200:
             pause = _NO_METRICS_SECONDS if status == 404 else 0
             replica.read_at, replica.unowned = time.monotonic() + pause, 0
@@ -129,18 +136,6 @@ class Watcher:
             self._router.take_reading(replica, reading, time.monotonic())
         self._on_reading()
 
-    async def _get(self, backend: Backend, path: str) -> tuple[int, bytes]:
-        entry = backend.entry
-        secure = entry.url.startswith("https")
-        async with self._session.get(
-            entry.url + path,
-            headers=backend.headers,
-            timeout=_TIMEOUT,
-            allow_redirects=False,
-            ssl=tls_context() if secure else True,
-            server_hostname=entry.host if secure else None,
-        ) as reply:
-            page = bytearray()
-            while len(page) < _MAX_PAGE_BYTES and (piece := await reply.content.readany()):
-                page += piece
-            return reply.status, bytes(page)
+    async def _get(self, backend: Backend, path: bytes) -> tuple[int, bytes]:
+        request = b"GET %b%b HTTP/1.1\r\n%b\r\n" % (backend.raw_prefix, path, backend.raw_headers)
+        return await fetch(backend.checks, request, _TIMEOUT_SECONDS)

@@ -238,7 +238,7 @@ async def test_a_request_that_kills_engines_is_not_offered_to_all(rig):
 async def test_a_frozen_replicas_request_moves_on(rig, monkeypatch):
     frozen, good = await rig.upstream(), await rig.upstream()
     gateway = await rig.gateway(frozen, good, policy="round-robin")
-    monkeypatch.setattr(watch, "_TIMEOUT", aiohttp.ClientTimeout(total=0.3))
+    monkeypatch.setattr(watch, "_TIMEOUT_SECONDS", 0.3)
     monkeypatch.setattr(watch, "_MISSES_TO_GIVE_UP", 3)
     frozen.holds()
     request = gateway.later()
