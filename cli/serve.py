@@ -20,6 +20,8 @@ from .files import file_errors, read_config
 from .listening import check_access_log, checked_keys, listen
 from .on_ray import ray_for
 
+_SPARE_CONTROL_PORTS = range(8801, 8900)
+
 
 def run(args: argparse.Namespace) -> None:
     config = _config(args)
@@ -76,9 +78,8 @@ def _control_listener(args: argparse.Namespace, gateway_port: int) -> socket.soc
     may_move = not args.control_port and not args.ray_address
     if port == gateway_port and not may_move:
         raise BadUsage(f"The gateway and the controller cannot share {port}. Set --control-port.")
-    if may_move:
+    for candidate in (port, *_SPARE_CONTROL_PORTS) if may_move else ():
         with contextlib.suppress(Failure):
-            if port != gateway_port:
-                return listen("127.0.0.1", port)
-        port = 0
+            if candidate != gateway_port:
+                return listen("127.0.0.1", candidate)
     return listen("127.0.0.1", port, "--control-port")

@@ -76,8 +76,8 @@ def _has(demand: Demand, state: NodeState) -> str:
     elif demand.gpu >= WHOLE:
         facts.append(f"{state.free_cards.count(WHOLE)} of {_count(node.gpus, 'GPU')} free")
     elif demand.gpu:
-        left = ", ".join(f"{free / WHOLE:g}" for free in state.free_cards)
-        facts.append(f"{left} left of its {_count(node.gpus, 'GPU')}")
+        left = " + ".join(f"{free / WHOLE:g}" for free in state.free_cards)
+        facts.append(f"{left} left on its {_count(node.gpus, 'card')}")
     if demand.cpus:
         facts.append(f"{state.free_cpus / WHOLE:g} of {_count(node.cpus, 'CPU')} free")
     if demand.ranks > 1 and (version := state.engines.get(demand.model)):

@@ -61,7 +61,7 @@ def _without_hub(source: Source, cached: Inspection | None, why: str) -> Inspect
         return msgspec.structs.replace(cached, offline=True)
     return Inspection(
         problem=f"{source.name} is not in this machine's cache, and the model hub cannot be asked "
-        f"({why}). Check the name and the network, or give a folder as the source."
+        f"({why}). Check the name, let it reach the hub, or give a folder as the source."
     )
 
 

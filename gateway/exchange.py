@@ -173,8 +173,6 @@ class Exchange:
     def _learn_from_answer(self) -> int:
         """Returns the reply's size in the engine's cache, or 0 if the request left nothing."""
         status, prompt = self._relay.status, self._ticket.prompt
-        if status >= 500:
-            self._backend.check_now.set()
         if status >= 400:
             self._record.outcome = "engine_error" if status >= 500 else "engine_refused"
             return 0

@@ -29,11 +29,12 @@ class Backend:
         self.entry = entry
         self.replica = Replica(entry.id, entry.url, entry.max_requests)
         self.pool = Pool(url, entry.host)
-        self.checks = Pool(url, entry.host)
         self.cards: list[Card] = []
         self.base = ""  # its first model name
         self.problem: str | None = "has not answered yet"  # None while it is in rotation
         self.check_now = asyncio.Event()
+        # Its connection is never idle for long, so a hang-up is the first sign of a death.
+        self.checks = Pool(url, entry.host, self.check_now.set)
         named = url.with_host(entry.host) if entry.host else url
         headers = {"Host": named.host_port_subcomponent or ""}
         if key:

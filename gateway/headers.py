@@ -27,6 +27,7 @@ _NOT_TO_ENGINE = _HOP_BY_HOP | {
 _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"x-request-id",
     b"x-warmgate-replica",
+    b"x-warmgate-decision",
     b"x-accel-buffering",
     b"access-control-allow-origin",
     b"access-control-allow-credentials",

@@ -119,8 +119,7 @@ class UpstreamConnection(asyncio.Protocol):
             self._lane = sink.lane()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._pool.idle.pop(self, None)
-        self._pool.open.discard(self)
+        self._pool.lose(self)
         self._parser = self._lane = None  # they refer back to us
         sink, self._sink = self._sink, None
         if sink:
@@ -173,7 +172,11 @@ def tls_context() -> ssl.SSLContext:
 class Pool:
     """It has no upper limit: admission decides how many requests a replica gets."""
 
-    def __init__(self, url: URL, host: str | None) -> None:
+    def __init__(
+        self, url: URL, host: str | None, on_hang_up: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_hang_up` is called when the other end closes an idle connection."""
+        self._on_hang_up = on_hang_up
         self.idle: dict[UpstreamConnection, None] = {}
         self.open: set[UpstreamConnection] = set()
         self.heard = False  # an answer has moved since this was last cleared
@@ -195,6 +198,12 @@ class Pool:
             return
         connection.idle_since = self._loop.time()
         self.idle[connection] = None
+
+    def lose(self, connection: UpstreamConnection) -> None:
+        self.open.discard(connection)
+        if connection in self.idle:
+            del self.idle[connection]
+            self._on_hang_up()
 
     async def connect(self) -> UpstreamConnection:
         secure = self._url.scheme == "https"

@@ -35,7 +35,7 @@ class PrefixPolicy:
         fresh = request.prompt_tokens - best
         # Gateways that cannot hear each other meet at the home replica, which may hold more than
         # we know.
-        home, unseen = None, 0.0
+        home, unseen, heard_share = None, 0.0, 1 - request.unheard_share
         if request.unheard_share:
             home = _home(request, candidates)
             unseen = request.unheard_share * (request.prompt_tokens - home.cached_tokens)
@@ -47,7 +47,7 @@ class PrefixPolicy:
             load = COST_PER_REQUEST * running + COST_PER_CONTEXT_TOKEN * c.context_tokens
             # Measured speeds are noisy, and fall on a busy replica, so only their root counts.
             slowness = sqrt(usual_speed / c.tokens_per_second)
-            penalty = COPY_PENALTY * (copied if c is home else copied + unseen)
+            penalty = COPY_PENALTY * (copied * heard_share if c is home else copied + unseen)
             # A quiet replica is spared part of it, or the first holders would keep all the work.
             if running + 1 < half_of_most:
                 penalty *= (running + 1) / half_of_most

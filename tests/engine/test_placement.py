@@ -90,7 +90,7 @@ def test_one_engines_ranks_get_the_same_vllm():
             [{"gpu": 0.95, "cpus": 12}, {"gpu": 0.1, "cpus": 2}],
             ["1.05 GPUs asked", "has 1", "lower `gpu` to 0.9 for m0"],
         ),
-        (nodes(2), [{"gpu": 0.6}] * 3, ["cannot span two cards", "0.4, 0.4 left", "`gpu` to 0.4"]),
+        (nodes(2), [{"gpu": 0.6}] * 3, ["cannot span two cards", "0.4 + 0.4 left", "`gpu` to 0.4"]),
         (nodes(1), [{"cpus": 32}], ["20 of 20 CPUs free", "lower `cpus` to 20"]),
         (nodes(2), [{"replicas": 5}], ["lower `replicas` by 3"]),
         (nodes(1, accelerator="A100"), [{"accelerator": "A10"}], ["A100, not A10", "drop"]),

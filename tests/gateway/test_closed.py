@@ -222,7 +222,7 @@ async def test_no_secret_and_no_prompt_is_logged_or_counted(rig, engine, tmp_pat
     await gateway.post(headers=bearer("PRIVATE"))
     await gateway.get("/PRIVATE", headers=bearer("key-one"))
     await gateway.raw(POST + b"Authorization: Bearer key-one\0PRIVATE\r\n\r\n")
-    await until(lambda: file.read_text().count("\n") == 4)
+    await until(lambda: file.exists() and file.read_text().count("\n") == 4)
     everything = caplog.text + file.read_text() + (await gateway.get("/metrics")).body.decode()
     assert "PRIVATE" not in everything and "key-one" not in everything
     lines = [json.loads(line) for line in file.read_text().splitlines()]

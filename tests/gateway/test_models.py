@@ -11,7 +11,7 @@ import pytest
 from tests.support.gateways import chat
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, whole
 from tests.support.waiting import free_port, until
-from warmgate.gateway import discovery
+from warmgate.gateway import discovery, watch
 from warmgate.routing.table import ModelEntry, Table
 
 EXPLAIN = {"x-warmgate-explain": "1"}
@@ -193,3 +193,10 @@ async def test_bytes_per_token_are_learned_from_usage(gateway, engine, streamed)
     for _ in range(20):
         await gateway.post(LONG)
     assert await cached(gateway) == pytest.approx(1004, rel=0.02)
+
+
+async def test_an_idle_replicas_death_is_seen_without_waiting_for_a_check(rig, engine, monkeypatch):
+    monkeypatch.setattr(watch, "CHECK_SECONDS", 600)
+    gateway = await rig.gateway(engine)
+    await engine.stop()
+    await until(lambda: not gateway.inner.ready)

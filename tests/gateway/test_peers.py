@@ -86,7 +86,7 @@ async def test_cut_off_gateways_send_a_conversation_the_same_way(rig, engines):
     group = [await rig.gateway(*engines, env=TOKEN, peers=absent) for _ in range(2)]
     homes = set()
     for n in range(16):
-        turn = [SYSTEM, f"Question {n}. " * 100]
+        turn = [SYSTEM, f"Question {n}."]
         homes.add(home := await replica_for(group[0], chat(*turn)))
         assert await replica_for(group[1], chat(*turn, "Yes.", "Why?")) == home
     assert len(homes) > 1

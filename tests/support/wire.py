@@ -35,7 +35,9 @@ class _Transport:
 def read_answer(pieces):
     """What a client reads, when the engine sends these pieces and then closes."""
     to_client, to_engine = _Transport(), _Transport()
-    upstream = UpstreamConnection(SimpleNamespace(idle={}, open=set(), put=lambda _: None))
+    upstream = UpstreamConnection(
+        SimpleNamespace(idle={}, open=set(), lose=lambda _: None, put=lambda _: None)
+    )
     upstream.connection_made(to_engine)
     request = SimpleNamespace(keep_alive=True, version=HttpVersion11)
     relay = Relay(request, SimpleNamespace(transport=to_client, writing_paused=False), False)
