@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from .prompt import MAX_BLOCKS, Prompt
 
 # Growing or freeing a larger dictionary would hold the event loop for too long.
-MAX_IDLE_BLOCKS = 20_000
+MAX_IDLE_BLOCKS = 16_000
 _EVICTIONS_AT_ONCE = 2 * MAX_BLOCKS
 _REPLY = 0x9E3779B97F4A7C15  # a prompt's last hash ^ this stands for the reply generated to it
 
