@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from .prompt import MAX_BLOCKS, Prompt
 
 # Growing or freeing a larger dictionary would hold the event loop for too long.
-MAX_IDLE_BLOCKS = 16_000
-_EVICTIONS_AT_ONCE = 2 * MAX_BLOCKS
+MAX_IDLE_BLOCKS = 10_000
+_EVICTIONS_AT_ONCE = MAX_BLOCKS + 1  # what one request can add, with its reply
 _REPLY = 0x9E3779B97F4A7C15  # a prompt's last hash ^ this stands for the reply generated to it
 
 
