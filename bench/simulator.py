@@ -134,7 +134,7 @@ class Simulation:
         """Its requests run on, as after SIGTERM."""
         self.routers[0] = fresh = self._make_router(0)
         for peer in self.routers[1:] if self._setting.linked else ():
-            for message in itertools.chain(peer.running(), peer.snapshot()):
+            for message in itertools.chain(peer.running(0.0), peer.snapshot()):
                 fresh.hear(str(id(peer)), message, self._now)
 
     def _arrive(self, gateway: int, arrival: Arrival) -> None:

@@ -46,9 +46,11 @@ def parse(words: list[str]) -> argparse.Namespace:
         ("serve", _serve, "start models, and a gateway on every node"),
         ("proxy", _proxy, "run a gateway in front of servers that already run"),
         ("gateway", _gateway, "run a gateway that follows a controller, as a sidecar"),
-        ("plan", _plan, "show what would run where, or why it does not fit"),
+        ("plan", _plan, "show what would run where and what would restart, or why not"),
         ("status", _status, "show nodes and replicas"),
         ("logs", _logs, "show an engine's output"),
+        ("restart", _restart, "let a replica finish its requests, and start it again"),
+        ("drain", _drain, "move every replica off a node, and keep it empty"),
         ("doctor", _doctor, "check every node, and say what to mend"),
         ("down", _down, "stop all replicas and gateways"),
         ("bench", _bench, "replay a workload against OpenAI-compatible URLs"),
@@ -138,6 +140,7 @@ def _plan(parser: Parser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--cluster", type=Path, metavar="FILE", help="a described cluster")
     _ray_address(where, "a live cluster")
+    where.add_argument("--controller", metavar="URL", help="the cluster of a running `serve`")
     _json(parser)
 
 
@@ -151,6 +154,23 @@ def _logs(parser: Parser) -> None:
     parser.add_argument("--rank", type=_whole(0, 1024), default=0, help="which of its nodes")
     parser.add_argument("--previous", action="store_true", help="the run before its last restart")
     parser.add_argument("--lines", type=_whole(1, 10**6), default=200, metavar="N")
+    _controller(parser)
+
+
+def _restart(parser: Parser) -> None:
+    parser.add_argument("replica", metavar="REPLICA", help="an id from `warmgate status`")
+    _controller(parser)
+
+
+def _drain(parser: Parser) -> None:
+    parser.add_argument("node", metavar="NODE", help="a name from `warmgate status`, or an address")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--undo", action="store_true", help="let it take replicas again")
+    how.add_argument(
+        "--leaving",
+        action="store_true",
+        help="it is about to go: wait for no replacement, and end the drain with its raylet",
+    )
     _controller(parser)
 
 

@@ -4,19 +4,28 @@ import contextlib
 import http.client
 import os
 import socket
+import time
+from collections.abc import Iterator
 from urllib.parse import urlencode, urlsplit
 
+import msgspec
+
 from ..engine.paths import token_file
+from ..routing.status import Status
 from ..routing.table import DEFAULT_CONTROL_PORT
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import BadUsage, Failure
+
+_AWAY_SECONDS = 30
 
 
 class NoController(Failure):
     pass
 
 
-def ask(url: str | None, method: str, path: str, **query: object) -> bytes:
+def ask(
+    url: str | None, method: str, path: str, data: bytes | None = None, /, **query: object
+) -> bytes:
     url = url or f"http://127.0.0.1:{DEFAULT_CONTROL_PORT}"
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -30,10 +39,10 @@ def ask(url: str | None, method: str, path: str, **query: object) -> bytes:
             probe.bind((host, 0))
         tokens.append(token_file(port).read_text())
     for token in tokens or [""]:
-        connection = http.client.HTTPConnection(host, port, timeout=60)
+        connection = http.client.HTTPConnection(host, port, timeout=90)
         try:
             headers = {"Authorization": f"Bearer {token}"}
-            connection.request(method, f"{path}?{urlencode(query)}", headers=headers)
+            connection.request(method, f"{path}?{urlencode(query)}", data, headers)
             reply = connection.getresponse()
             body = reply.read()
         except (OSError, http.client.HTTPException):
@@ -52,3 +61,19 @@ def ask(url: str | None, method: str, path: str, **query: object) -> bytes:
     raise Failure(
         f"{url} does not accept our token. Set {CLUSTER_TOKEN_VARIABLE} to the cluster's."
     )
+
+
+def follow_status(url: str | None) -> Iterator[Status]:
+    """Again and again, also across a restart of the controller."""
+    answered = time.monotonic()
+    while True:
+        try:
+            status = msgspec.json.decode(ask(url, "GET", "/status"), type=Status)
+        except NoController:
+            if time.monotonic() - answered > _AWAY_SECONDS:
+                raise
+        else:
+            answered = time.monotonic()
+            if status.models:  # or else it has not yet looked at what runs
+                yield status
+        time.sleep(0.25)

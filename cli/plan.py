@@ -11,6 +11,7 @@ from ..engine.placement import Part
 from ..engine.plan import Plan, make_plan
 from ..engine.sources import inspect_models
 from ..engine.spec import ModelSpec
+from .control_client import ask
 from .files import file_errors, read_config
 from .on_ray import run_on_ray
 from .tables import print_table
@@ -22,6 +23,9 @@ def run(args: argparse.Namespace) -> int:
         with file_errors():
             nodes = load_cluster(args.cluster)
         plan = make_plan(specs, inspect_models(specs, os.environ), nodes, is_live=False)
+    elif args.controller:
+        answer = ask(args.controller, "POST", "/plan", msgspec.json.encode(specs))
+        plan = msgspec.json.decode(answer, type=Plan)
     else:
         plan = run_on_ray(args.ray_address, lambda: _plan_live(specs))
     if args.json:
@@ -46,7 +50,8 @@ def _print(plan: Plan) -> None:
     if rows:
         print_table(["REPLICA OF", "NODE", "RANKS", "GPUS", "CPUS"], rows)
         print()
-    for text in (*plan.notes, *plan.problems):
+    changes = (f"{change.model} {change.text}" for change in plan.changes)
+    for text in (*changes, *plan.notes, *plan.problems):
         print(f"{text}\n")
     print("It fits." if plan.fits else "It does not fit.")
 

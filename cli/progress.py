@@ -1,16 +1,17 @@
 """What `serve` prints: each change of a replica or a node, and how to send a first request."""
 
 import asyncio
-import contextlib
 import json
 import shlex
 import time
 
-from ..engine.controller import Controller, Options
+from ..engine import views
+from ..engine.controller import Controller
 from ..engine.paths import log_folder
-from ..engine.status import Status
+from ..routing.status import Status
 from ..routing.table import DEFAULT_CONTROL_PORT
 from .failure import Failure
+from .tables import say
 
 _SAMPLES: dict[str, dict[str, object]] = {
     "/v1/completions": {"prompt": "Once upon a time", "max_tokens": 32},
@@ -19,22 +20,17 @@ _SAMPLES: dict[str, dict[str, object]] = {
 }
 
 
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a terminal that has gone is no reason to stop serving
-        print(text, flush=True)
-
-
 class Progress:
-    def __init__(self, controller: Controller, options: Options) -> None:
+    def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._options = options
+        self._options = controller.options
         self._started = time.monotonic()
         self._said: dict[str, str] = {}
 
     async def follow(self) -> None:
         announced = False
         while True:
-            status = self._controller.status()
+            status = views.status(self._controller)
             if self._options.is_private and not announced:
                 self._give_up_on_failure(status)
             self._say_changes(status)
@@ -60,6 +56,12 @@ class Progress:
             is_trouble = node.reason and node.reason != "it is being checked"
             if is_trouble or f"node {node.name}" in self._said:
                 lines[f"node {node.name}"] = f": {node.reason or 'it works again'}"
+        for model in status.models:
+            if (
+                model.state in ("rolling", "roll stopped", "asleep")
+                or f"model {model.name}" in self._said
+            ):
+                lines[f"model {model.name}"] = f": {model.state}. {model.reason}".rstrip()
         for replica in status.replicas:
             if replica.last_failure:  # a replica is `failed` for too short a time to be seen
                 lines[f"{replica.id}  failed"] = f": {replica.last_failure}"
@@ -75,8 +77,10 @@ class Progress:
         """On a cluster of others, some replicas may wait for ever."""
         if self._options.start_gateways and not any(node.ready for node in status.nodes):
             return False
-        up = [r.state == "ready" and self._controller.is_reachable(r.id) for r in status.replicas]
-        return all(up) if self._options.is_private else any(up)
+        can_reach = self._controller.gateways.can_reach
+        up = [r.state == "ready" and can_reach(r.url or "") for r in status.replicas]
+        up += [True for model in status.models if model.state == "asleep"]
+        return any(up) and (all(up) or not self._options.is_private)
 
     def _welcome(self, status: Status) -> str:
         port = self._options.control_port
@@ -84,9 +88,12 @@ class Progress:
         ending = "stops everything" if self._options.is_private else "stops only the controller"
         footer = f"`warmgate status{flag}` shows the replicas. Ctrl-C {ending}."
         url = next((node.gateway for node in status.nodes if node.ready), None)
-        ready = [r for r in self._controller.replicas.values() if r.state == "ready" and r.run]
-        if url is None or not ready or not ready[0].run:
+        replicas = self._controller.reconciler.replicas.values()
+        ready = [replica for replica in replicas if replica.state == "ready"]
+        if url is None:
             return f"\nReady for gateways on control port {port}.\n{footer}"
+        if not ready or not ready[0].run:
+            return f"\nReady at {url}/v1\n\nA model starts with its first request.\n{footer}"
         name, path = ready[0].spec.name, ready[0].run.reports[0].route
         if path.startswith("/v1/audio"):
             body = f"-F model={shlex.quote(name)} -F file=@speech.wav"

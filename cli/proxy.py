@@ -1,12 +1,15 @@
 """warmgate proxy"""
 
 import argparse
+import asyncio
 import logging
 import os
+import signal
 
 from msgspec.structs import replace
 
 from ..gateway import server
+from ..gateway.app import Gateway
 from ..gateway.discovery import Discovery
 from ..routing.policies import PolicyError, load_policy
 from ..routing.table import DEFAULT_MAX_REQUESTS, RoutingSettings, Table
@@ -38,9 +41,31 @@ def run(args: argparse.Namespace) -> None:
     logging.getLogger(__name__).info("Listening on %s port %d", *listener.getsockname()[:2])
     max_requests = args.max_requests or DEFAULT_MAX_REQUESTS
     discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
-    server.run(
-        listener, keys, discovery.key_for, lambda gateway, _: discovery.follow(gateway.apply)
-    )
+
+    async def source(gateway: Gateway, _: object) -> None:
+        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, discovery))
+
+    server.run(listener, keys, discovery.key_for, source)
+
+
+async def _follow_file(args: argparse.Namespace, discovery: Discovery) -> None:
+    if not args.config:
+        return
+    from ..engine.config_file import load_config
+    from ..engine.file_watch import FileWatch
+    from ..engine.spec import Config
+
+    first = Config((), discovery.settings.gateway, discovery.settings.routing)
+    file = FileWatch(first, args.config, lambda path: load_config(path, with_models=False))
+
+    def on_reload(was_asked: bool) -> None:
+        routing = RoutingSettings(args.policy) if args.policy else file.config.routing
+        discovery.settings = Table(file.config.gateway, routing)
+        discovery.publish()
+
+    file.on_reload, file.on_refusal = on_reload, logging.getLogger(__name__).warning
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, file.ask)
+    await file.follow()
 
 
 def _settings(args: argparse.Namespace) -> Table:

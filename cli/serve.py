@@ -10,7 +10,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.config_file import config_for_model
+from ..engine.config_file import config_for_model, load_config
+from ..engine.file_watch import FileWatch
 from ..engine.find_vllm import find_vllm
 from ..engine.paths import log_folder
 from ..engine.spec import Config
@@ -19,6 +20,7 @@ from .failure import BadUsage, Failure
 from .files import file_errors, read_config
 from .listening import check_access_log, checked_keys, listen
 from .on_ray import ray_for
+from .supervisor import supervise
 
 _SPARE_CONTROL_PORTS = range(8801, 8900)
 
@@ -30,15 +32,25 @@ def run(args: argparse.Namespace) -> None:
     if not args.ray_address:
         _check_this_machine(config, args)
     control = _control_listener(args, settings.port)
+    port, supervised = control.getsockname()[1], None
     try:
-        log = log_folder(control.getsockname()[1]) / "ray.log"
+        log = log_folder(port) / "ray.log"
     except OSError as error:
         raise Failure(f"{error.filename}: {error.strerror}. Set XDG_STATE_HOME.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if args.config:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    if args.ray_address:
+        control.close()  # while Ray is away, `status` should be refused and not left waiting
+        supervised = supervise(config)
+        config = supervised.config
+    file = FileWatch(config, args.config, lambda path: _with_flags(load_config(path), args))
     with contextlib.suppress(KeyboardInterrupt), ray_for(args.ray_address, log) as private:
-        from .serving import serve
+        from .serving import Start, serve
 
-        asyncio.run(serve(config, args, control, private))
+        asyncio.run(
+            serve(Start(file, args, port, control if private else None, private, supervised))
+        )
 
 
 def _config(args: argparse.Namespace) -> Config:
@@ -57,6 +69,10 @@ def _config(args: argparse.Namespace) -> Config:
             config = config_for_model(
                 args.model, args.replicas or 1, args.engine or "vllm", args.engine_flags
             )
+    return _with_flags(config, args)
+
+
+def _with_flags(config: Config, args: argparse.Namespace) -> Config:
     settings = config.gateway
     settings = replace(settings, host=args.host or settings.host, port=args.port or settings.port)
     return replace(config, gateway=settings)

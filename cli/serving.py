@@ -9,38 +9,58 @@ import signal
 import socket
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine import ray_calls
 from ..engine.control_server import ControlServer
 from ..engine.controller import Controller, Options
+from ..engine.errors import CannotWork, RayLost
+from ..engine.file_watch import FileWatch
 from ..engine.lease import TAKEN_DOWN, Lease
 from ..engine.nodes import Nodes
 from ..engine.paths import token_file
-from ..engine.placer import CannotWork
 from ..engine.private_ray import PrivateRay
 from ..engine.replica_run import Run
-from ..engine.spec import Config
 from ..engine.take_down import take_down
 from ..gateway.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import Failure
 from .listening import listen
-from .progress import Progress, say
+from .progress import Progress
+from .supervisor import Supervised
+from .tables import say
 
 
-async def serve(
-    config: Config, args: argparse.Namespace, control: socket.socket, private: PrivateRay | None
-) -> None:
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+class Start(NamedTuple):
+    file: FileWatch
+    args: argparse.Namespace
+    control_port: int
+    control: socket.socket | None  # if it is held already
+    private: PrivateRay | None
+    supervised: Supervised | None
+
+    def expect_to_last(self, does: bool) -> None:
+        if self.supervised:
+            self.supervised.expect_to_last(self.file.config if does else None)
+
+
+async def serve(start: Start) -> None:
+    signalled, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, signalled.set)
+    if start.args.config:
+        loop.add_signal_handler(signal.SIGHUP, start.file.ask)
+    elif signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+        loop.add_signal_handler(signal.SIGHUP, signalled.set)
     try:
-        await _first_of(signalled.wait(), _control(config, args, control, private))
-    except (CannotWork, ray_calls.CallFailed) as error:
+        await _first_of(signalled.wait(), _control(start))
+    except (RayLost, ray_calls.CallFailed) as error:
         raise Failure(error) from None
-    if signalled.is_set() and private:
+    except CannotWork as error:
+        start.expect_to_last(False)
+        raise Failure(error) from None
+    start.expect_to_last(False)
+    if signalled.is_set() and start.private:
         say("Stopping.")
     elif signalled.is_set():
         say("The controller has stopped. Replicas and gateways serve on until `warmgate down`.")
@@ -57,14 +77,13 @@ async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
     done.pop().result()
 
 
-async def _control(
-    config: Config, args: argparse.Namespace, control: socket.socket, private: PrivateRay | None
-) -> None:
+async def _control(start: Start) -> None:
+    args, private, port = start.args, start.private, start.control_port
     say("Starting a private Ray." if private else f"Joining Ray at {args.ray_address}.")
     await ray_calls.connect(
         await asyncio.to_thread(private.address) if private else args.ray_address
     )
-    port, listeners = control.getsockname()[1], [control]
+    listeners = [start.control or listen("127.0.0.1", port, "--control-port")]
     if (address := ray_calls.own_address()) != "127.0.0.1":
         listeners.append(listen(address, port, "--control-port"))
     lease = Lease(is_needed=not private)
@@ -74,19 +93,33 @@ async def _control(
         tokens = stack.enter_context(_kept_for_status(await _tokens(bool(private)), port))
         start_gateways = not args.no_gateways
         options = Options(port, tokens, bool(private), start_gateways, args.no_auth, _client_keys())
-        controller = Controller(config, options, lease)
+        controller = Controller(start.file, options, lease)
+
+        def on_reload(was_asked: bool) -> None:
+            start.expect_to_last(True)
+            if was_asked:
+                controller.retry_rolls()
+
+        start.file.on_reload = on_reload
+        start.expect_to_last(True)
         server = ControlServer(controller, tokens)
         await server.start(listeners)
         stack.push_async_callback(server.stop)
         await _first_of(
             controller.run(),
-            Progress(controller, options).follow(),
-            server.down_asked.wait(),
+            Progress(controller).follow(),
+            _wind_down_when_asked(server, controller),
             _outlast(private) if private else _keep(lease),
         )
         if server.down_asked.is_set():
-            say("Taking everything down.")
+            start.expect_to_last(False)
             await take_down(from_outside=False)
+
+
+async def _wind_down_when_asked(server: ControlServer, controller: Controller) -> None:
+    await server.down_asked.wait()
+    say("Taking everything down.")
+    await controller.wind_down()
 
 
 async def _outlast(private: PrivateRay) -> None:
@@ -97,7 +130,7 @@ async def _outlast(private: PrivateRay) -> None:
 
 async def _keep(lease: Lease) -> None:
     if (holder := await lease.keep()) != TAKEN_DOWN:
-        raise Failure(f"Another controller has taken over this cluster: {holder}.")
+        raise CannotWork(f"Another controller has taken over this cluster: {holder}.")
     say(f"Stopped by {TAKEN_DOWN}.")
 
 

@@ -4,7 +4,7 @@ import argparse
 
 import msgspec
 
-from ..engine.status import PartStatus, Status
+from ..routing.status import PartStatus, Status
 from .control_client import ask
 from .tables import print_table
 

@@ -1,5 +1,6 @@
-"""Tables for the terminal."""
+"""Tables and lines for the terminal."""
 
+import contextlib
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -27,3 +28,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     # In a pipe, a row stays on one line.
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
     Console(width=width, highlight=False).print(table)
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a terminal that has gone is no reason to stop serving
+        print(text, flush=True)

@@ -1,12 +1,17 @@
 """A cluster as placement sees it, whether it is live or described in a file."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from .spec import Text
 from .typed_yaml import Document
+
+if TYPE_CHECKING:
+    from .placement import Part
 
 WHOLE = 10_000  # Ray counts resources in ten-thousandths
 
@@ -38,6 +43,17 @@ class NodeState(Struct, frozen=True):
     @classmethod
     def empty(cls, node: Node) -> "NodeState":
         return cls(node, units(node.cpus), (WHOLE,) * node.gpus)
+
+
+def freed(nodes: Sequence[NodeState], parts: Iterable["Part"]) -> list[NodeState]:
+    """The nodes as they would be once these parts have stopped."""
+    states = {state.node.name: state for state in nodes}
+    for part in parts:
+        state, share = states[part.node], min(units(part.gpus), WHOLE)
+        cards = (free + share * (card in part.cards) for card, free in enumerate(state.free_cards))
+        cpus = state.free_cpus + units(part.cpus)
+        states[part.node] = replace(state, free_cpus=cpus, free_cards=tuple(cards))
+    return list(states.values())
 
 
 class _ClusterFile(Struct):

@@ -110,6 +110,8 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
         yield ("env", key), f"this cannot be set for one model. {_RESERVED_ENV[key]}."
     if model.name.startswith("-") or model.source.startswith("-"):
         yield ("source",), "a name or a source cannot start with `-`."
+    if model.scaling.min > model.scaling.max:
+        yield ("replicas",), "`min` is above `max`."
     if model.cpus > 1 and model.cpus % 1:
         yield ("cpus",), "Ray reserves a part of one CPU, or whole CPUs. Round it."
     if model.gpu == 0 and model.accelerator:

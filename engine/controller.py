@@ -1,34 +1,40 @@
 """Compares the file with what runs, acts on the difference, and tells the gateways."""
 
 import asyncio
-import itertools
-import re
 import time
 from collections.abc import Mapping
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..routing.table import ModelEntry, ReplicaEntry, Table
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE
-from . import ray_calls
-from .gateways import GatewayLink, Gateways
+from . import ray_calls, views
+from .controller_metrics import ControllerMetrics
+from .errors import RayLost
+from .file_watch import FileWatch
+from .gateways import Gateways
 from .inspections import Inspections
 from .lease import Lease
 from .machine import http_url
+from .model_life import ModelLife
 from .node_actor import GatewayOrder
 from .nodes import LiveNode, Nodes
+from .notes import ModelNote, Notes, read_notes
 from .placer import Placer
 from .ray_calls import CallFailed
+from .reconciler import Reconciler
 from .replica_life import ReplicaLife, Surroundings
 from .replica_run import Run
 from .spec import Config, ModelSpec
-from .status import NodeStatus, PartStatus, ReplicaStatus, Status
 
 _TICK_SECONDS = 0.5
 _SWEEP_SECONDS = 15.0
 # The first plan waits this long for slow nodes and models, so as to see the whole picture.
 _SETTLE_SECONDS = 15.0
+_RAY_LOST_SECONDS = 15.0
+# Gateways redial twice a second, and until then we cannot know of their requests.
+_GATHER_SECONDS = 2.0
 
 
 class Options(Struct, frozen=True):
@@ -40,110 +46,176 @@ class Options(Struct, frozen=True):
     gateway_secrets: Mapping[str, str]
 
 
-def engine_of(spec: ModelSpec) -> ModelSpec:
-    """The spec without the keys that a running engine does not care about."""
-    return replace(spec, replicas=1, max_requests=1, policy=None)
-
-
 class Controller:
-    def __init__(self, config: Config, options: Options, lease: Lease) -> None:
-        self.config = config
-        self.replicas: dict[str, ReplicaLife] = {}
+    def __init__(self, file: FileWatch, options: Options, lease: Lease) -> None:
+        self.file = file
+        self.options = options
+        self.address = ray_calls.own_address()
+        self.started = time.monotonic()
+        self.has_adopted = False
         self.gateways = Gateways()
-        self.nodes = Nodes(lambda: self.config.models, self._gateway_order, not options.is_private)
-        self._options = options
+        self.nodes = Nodes(self._specs, self._gateway_order, not options.is_private)
+        self.nodes.is_needed = self._needs_actor
+        self.metrics = ControllerMetrics(self)
+        self._listening = file.config.gateway
         self._lease = lease
-        self._address = ray_calls.own_address()
         self._inspections = Inspections(self.nodes)
         self._placer = Placer(self.nodes, self._inspections)
         self._around = Surroundings(
-            ",".join(options.tokens), options.control_port, config.engine_ports
+            ",".join(options.tokens),
+            options.control_port,
+            lambda: self.config,
+            self.gateways,
+            lease,
+            self.metrics,
         )
-        self._around.changed = self.gateways.changed.set
-        self._stopping: set[asyncio.Task[None]] = set()
+        self.reconciler = Reconciler(self.nodes, self._placer, self.gateways, self._around)
+        self._saved = Notes()
+        self._saving = asyncio.Lock()
         self._ray_problem = ""
-        self._started = time.monotonic()
+        self._is_winding_down = False
         self._sweep_due = 0.0
 
+    @property
+    def config(self) -> Config:
+        """Moving every gateway to another port at once would cut all clients off."""
+        config, first = self.file.config, self._listening
+        return replace(config, gateway=replace(config.gateway, host=first.host, port=first.port))
+
+    def warnings(self) -> list[str]:
+        moved = "gateway.host and gateway.port change when `warmgate serve` is started again."
+        own = self._ray_problem, self.file.note, moved * (self.config != self.file.config)
+        return [*filter(None, own), *self.nodes.warnings()]
+
     async def run(self) -> None:
-        await self.nodes.refresh()
-        for run in await Run.find_all(self.nodes):
-            life = ReplicaLife(run.record.replica, run.record.spec, self._around)
-            self.replicas[life.id] = life
-            life.adopt(run)
-        self._match_file()
         try:
-            await asyncio.gather(self._keep_publishing(), self._keep_acting())
+            await self._adopt()
+            await asyncio.gather(self._keep_publishing(), self._keep_acting(), self.file.follow())
         finally:
             self.nodes.close()
-            for replica in self.replicas.values():
+            for replica in self.reconciler.replicas.values():
                 replica.abandon()
 
+    def retry_rolls(self) -> None:
+        for model in self.reconciler.models.values():
+            model.try_again()
+
+    async def restart(self, replica: ReplicaLife) -> None:
+        self.reconciler.models[replica.spec.name].is_replacing = True
+        replica.restart()
+        await self.save_notes()
+
+    async def wind_down(self) -> None:
+        """Returns once every replica has finished its requests and stopped."""
+        self._is_winding_down = True
+        while self.reconciler.replicas and not self._ray_problem:
+            await asyncio.sleep(0.05)
+
+    async def save_notes(self) -> None:
+        async with self._saving:
+            replicas = self.reconciler.replicas.values()
+            notes = Notes(
+                {name: model.note() for name, model in self.reconciler.models.items()},
+                frozenset(self.nodes.drained),
+                frozenset(self.nodes.leaving & self.nodes.by_id.keys()),
+                frozenset(r.run.record.run for r in replicas if r.run and r.is_restarting),
+            )
+            if notes != self._saved and self._lease.is_held:
+                await ray_calls.write_notes(msgspec.json.encode(notes))
+                self._saved = notes
+
+    async def _adopt(self) -> None:
+        notes, models = await read_notes(), self.reconciler.models
+        self.nodes.drained, self.nodes.leaving = set(notes.drained), set(notes.leaving)
+        await self.nodes.refresh()
+        runs = await Run.find_all(self.nodes)
+        for spec in (*self.config.models, *(run.record.spec for run in runs)):
+            running = sum(run.record.spec.name == spec.name for run in runs)
+            note = notes.models.get(spec.name, ModelNote(running))
+            models.setdefault(spec.name, ModelLife(spec, note))
+        for run in runs:
+            life = ReplicaLife(run.record.replica, run.record.spec, self._around)
+            self.reconciler.replicas[life.id] = life
+            life.adopt(run)
+            if run.record.run in notes.restarting:
+                life.restart()
+        self.has_adopted = True
+        if not runs:  # so that the first table already says what is to come
+            await self.reconciler.act()
+        else:
+            await asyncio.sleep(_GATHER_SECONDS)
+
     async def _keep_acting(self) -> None:
-        private = self._options.is_private
+        is_strict = private = self.options.is_private
         deadline = time.monotonic() + _SETTLE_SECONDS * (10 if private else 1)
         while not self._is_settled() and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        for first in itertools.chain([True], itertools.repeat(False)):
+        answered = time.monotonic()
+        while True:
             try:
                 await self.nodes.refresh()
-                self._ray_problem = ""
+                self._ray_problem, answered = "", time.monotonic()
                 if self._lease.is_held:
-                    await self._act(all_or_none=first and private)
+                    await self._act(all_or_none=is_strict)
+                    is_strict = False
             except CallFailed as error:
                 self._ray_problem = f"Ray's head does not answer: {error}"
+                if not private and time.monotonic() - answered > _RAY_LOST_SECONDS:
+                    raise RayLost(self._ray_problem) from None
+            own = self.nodes.by_id.get(ray_calls.own_node())
+            if not private and not (own and own.ray.alive):
+                raise RayLost("The raylet beside the controller has gone")
             self.gateways.changed.set()
             await asyncio.sleep(_TICK_SECONDS)
+
+    def _specs(self) -> list[ModelSpec]:
+        return [model.target for model in self.reconciler.models.values()]
 
     def _is_settled(self) -> bool:
         if not self.nodes.is_settled():
             return False
-        self._inspections.refresh(self.config.models)
+        self._inspections.refresh(self._specs())
         usable = any(not node.problem for node in self.nodes.by_name.values())
-        return not usable or all(self._inspections.get(spec) for spec in self.config.models)
+        return not usable or all(self._inspections.get(spec) for spec in self._specs())
 
     async def _act(self, all_or_none: bool) -> None:
-        self._match_file()
+        reconciler, ending = self.reconciler, self._is_winding_down
+        # A reload has waited for this already, but the file that we started with has not.
+        is_sure = ending or self.file.is_still
+        reconciler.want(() if ending else self.config.models, remove_others=is_sure)
+        await reconciler.act()
+        await self.save_notes()
         await self._sweep()
-        self._inspections.refresh(self.config.models)
-        replicas = list(self.replicas.values())
-        await self._placer.place_waiting(replicas, all_or_none=all_or_none)
-        if not self._options.is_private:
+        self._inspections.refresh(self._specs())
+        replicas = list(reconciler.replicas.values())
+        # Room that a model has given up for its own new replica is not for others to take.
+        first = {name for name, model in reconciler.models.items() if model.is_replacing}
+        await self._placer.place_waiting(replicas, first, all_or_none=all_or_none)
+        if not self.options.is_private:
             await self._placer.tell_autoscaler(replicas)
 
     async def _sweep(self) -> None:
         """Releases what no replica owns: left by an earlier controller, or a failed call."""
         if time.monotonic() >= self._sweep_due:
-            owned = {r.run.record.run for r in self.replicas.values() if r.run}
+            owned = {r.run.record.run for r in self.reconciler.replicas.values() if r.run}
             for run in set(await ray_calls.reserved_runs()) - owned:
+                await self._lease.until_held()
                 await ray_calls.release(run)
             self._sweep_due = time.monotonic() + _SWEEP_SECONDS
 
-    def _match_file(self) -> None:
-        self.replicas = {id: r for id, r in self.replicas.items() if r.state != "stopped"}
-        unwanted = [r for r in self.replicas.values() if r.state != "stopping"]
-        for spec in self.config.models:
-            kept = [r for r in unwanted if engine_of(r.spec) == engine_of(spec)][: spec.replicas]
-            unwanted = [replica for replica in unwanted if replica not in kept]
-            for _ in range(spec.replicas - len(kept)):
-                life = ReplicaLife(self._new_id(spec), spec, self._around)
-                self.replicas[life.id] = life
-        for replica in unwanted:
-            replica.state = "stopping"
-            self._stopping.add(task := asyncio.create_task(replica.stop()))
-            task.add_done_callback(self._stopping.discard)
-
-    def _new_id(self, spec: ModelSpec) -> str:
-        stem = re.sub(r"[^A-Za-z0-9._-]+", "-", spec.name.rstrip("/").rpartition("/")[2])[:60]
-        ids = (f"{stem.strip('-.') or 'model'}-{number}" for number in itertools.count())
-        return next(id for id in ids if id not in self.replicas)
+    def _needs_actor(self, node: LiveNode) -> bool:
+        reconciler = self.reconciler
+        return self.options.start_gateways or any(
+            replica.state != "ready" or node in reconciler.nodes_of(replica)
+            for replica in reconciler.replicas.values()
+        )
 
     def _gateway_order(self, node: LiveNode) -> GatewayOrder | None:
-        options, settings = self._options, self.config.gateway
+        options, settings = self.options, self.config.gateway
         if not options.start_gateways:
             return None
         return GatewayOrder(
-            controller=http_url(self._address, options.control_port),
+            controller=http_url(self.address, options.control_port),
             host=settings.host,
             # Several raylets on one machine cannot all have the port.
             port=settings.port if self.nodes.is_first_at_its_address(node) else 0,
@@ -155,93 +227,5 @@ class Controller:
     async def _keep_publishing(self) -> None:
         while True:
             self.gateways.changed.clear()
-            self.gateways.publish(self._table())
+            self.gateways.publish(views.table(self))
             await self.gateways.changed.wait()
-
-    def _table(self) -> Table:
-        models, replicas = [], []
-        for spec in self.config.models:
-            own = [r for r in self.replicas.values() if r.spec.name == spec.name]
-            ready = [r for r in own if r.state == "ready"]
-            # An engine's last lines are for the operator, not for clients.
-            reasons = (f"{r.id} is {r.state}. {r.reason.split(' Its last lines:')[0]}" for r in own)
-            reason = "" if ready else next(reasons, "").strip()
-            models.append(ModelEntry(spec.name, reason, spec.policy))
-            replicas += [
-                ReplicaEntry(r.id, r.run.url, spec.max_requests)
-                for r in ready
-                if r.run and r.run.url
-            ]
-        peers = {link.peer_url(self._address) for link in self.gateways.links}
-        gateway, routing = self.config.gateway, self.config.routing
-        return Table(
-            gateway, routing, tuple(models), tuple(replicas), tuple(sorted(filter(None, peers)))
-        )
-
-    def status(self) -> Status:
-        links = [link for link in self.gateways.links if link.report]
-        nodes = []
-        for node in self.nodes.by_name.values():
-            link = next((link for link in links if self._is_on(link, node)), None)
-            if link:
-                links.remove(link)
-            nodes.append(self._node_status(node, link))
-        nodes += [
-            NodeStatus(link.remote, link.url(self._address), link.report.ready, "", link.remote)
-            for link in links
-            if link.report
-        ]
-        replicas = [_replica_status(replica) for replica in self.replicas.values()]
-        return Status(nodes, replicas, [*filter(None, [self._ray_problem]), *self.nodes.warnings()])
-
-    def is_reachable(self, replica_id: str) -> bool:
-        """From every gateway that follows us."""
-        reports = [link.report for link in self.gateways.links]
-        return all(report and replica_id in report.serving for report in reports)
-
-    def _is_on(self, link: GatewayLink, node: LiveNode) -> bool:
-        assert link.report
-        if node.report and node.report.gateway_pid:
-            return link.report.pid == node.report.gateway_pid and link.remote == node.ray.address
-        remote = self._address if link.remote in ("127.0.0.1", "::1") else link.remote
-        return remote == node.ray.address and node.ray.alive
-
-    def _why_no_gateway(self, node: LiveNode) -> str:
-        assert node.report
-        is_overdue = min(node.report.gateway_seconds, time.monotonic() - self._started) > 20
-        if node.report.gateway_problem or not is_overdue:
-            return node.report.gateway_problem
-        where = f"{self._address} port {self._options.control_port}"
-        return f"its gateway runs, but does not reach the controller at {where}. Open that port"
-
-    def _node_status(self, node: LiveNode, link: GatewayLink | None) -> NodeStatus:
-        return NodeStatus(
-            name=node.name,
-            gateway=link.url(self._address) if link else None,
-            ready=bool(link and link.report and link.report.ready),
-            reason=node.problem or ("" if link else self._why_no_gateway(node)),
-            address=node.ray.address,
-            cpus=node.ray.cpus,
-            gpus=node.ray.gpus,
-            gateway_pid=link.report.pid if link and link.report else None,
-        )
-
-
-def _replica_status(replica: ReplicaLife) -> ReplicaStatus:
-    run, parts = replica.run, []
-    for rank, part in enumerate(run.parts if run else ()):
-        assert run
-        seat = run.seats[rank] if run.seats else None
-        pid = run.reports[rank].pid if run.reports else None
-        cards, actor_pid = (seat.cards, seat.actor_pid) if seat else ((), None)
-        parts.append(PartStatus(part.node, pid, part.gpus, cards, actor_pid))
-    return ReplicaStatus(
-        replica.id,
-        replica.spec.name,
-        replica.state,
-        replica.reason,
-        run.url if run else None,
-        parts,
-        replica.restarts,
-        replica.last_failure,
-    )

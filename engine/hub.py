@@ -157,5 +157,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "inspect":
         _inspect_all(wanted)
     for one in wanted:
-        for file_name in inspect(one).missing:
+        if (found := inspect(one)).problem:
+            sys.exit(found.problem)
+        for file_name in found.missing:
             hub.hf_hub_download(one.name, file_name, revision=one.revision, cache_dir=one.folder)

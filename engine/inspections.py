@@ -44,7 +44,7 @@ class Inspections:
             self._task = asyncio.create_task(self.inspect(due))
 
     async def inspect(self, specs: list[ModelSpec]) -> None:
-        usable = [node for node in self._nodes.by_name.values() if not node.problem]
+        usable = [node for node in self._nodes.by_name.values() if node.actor and not node.problem]
         # A head without GPUs often lacks the models' volume.
         for node in sorted(usable, key=lambda n: (-n.ray.gpus, -n.ray.cpus))[:_NODES_ASKED]:
             found = await self._ask(node, specs)
@@ -58,6 +58,8 @@ class Inspections:
                 return
 
     async def _ask(self, node: LiveNode, specs: list[ModelSpec]) -> dict[str, Inspection]:
+        if node.actor is None:
+            return {}
         try:
             answer = await ray_calls.result(node.actor.inspect.remote(to_json(specs)), 120)
         except CallFailed:

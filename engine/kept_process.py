@@ -48,7 +48,10 @@ class KeptProcess:
         if self._status is None and select.select([self._socket], [], [], seconds)[0]:
             with self._lock:
                 if self._status is None:
-                    self._status = int(self._lines.readline() or -signal.SIGKILL)
+                    if not (line := self._lines.readline()) and self.keeper_pid:
+                        with contextlib.suppress(OSError):  # the keeper itself was killed
+                            os.killpg(self.keeper_pid, signal.SIGKILL)
+                    self._status = int(line or -signal.SIGKILL)
         return self._status
 
     def stop(self, seconds: float | None = None) -> None:

@@ -8,7 +8,7 @@ import socket
 import time
 
 from . import ray_calls
-from .placer import CannotWork
+from .errors import CannotWork
 from .ray_calls import CallFailed, Handle
 from .state_actor import LEASE_SECONDS
 
@@ -26,6 +26,11 @@ class Lease:
     @property
     def is_held(self) -> bool:
         return time.monotonic() < self._good_until or not self._is_needed
+
+    async def until_held(self) -> None:
+        """If another has taken it, `keep` ends us meanwhile."""
+        while not self.is_held:
+            await asyncio.sleep(0.1)
 
     async def take(self) -> None:
         """Waits out the lease of a controller that has just died."""
@@ -60,7 +65,7 @@ class Lease:
             self.actor = self.actor or await ray_calls.state_actor()
             holder = str(await ray_calls.result(self.actor.lease.remote(self._name), seconds))
         except CallFailed:
-            self.actor = None
+            self.actor, self._good_until = None, 0.0  # a new actor would give it to anyone
             raise
         if holder == self._name:
             self._good_until = asked + LEASE_SECONDS - 1

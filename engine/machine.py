@@ -106,3 +106,14 @@ def hold_port(address: str, ports: PortRange) -> socket.socket:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         return holder
     raise OSError(f"no port from {ports.first} to {ports.last} is free. Widen `engine_ports`")
+
+
+def tree_activity(root: int) -> tuple[float, bool]:
+    """The CPU seconds that a process's descendants have used, and whether one is stopped."""
+    seconds, is_stopped = 0.0, False
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(root).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+                is_stopped |= process.status() == psutil.STATUS_STOPPED
+    return seconds, is_stopped

@@ -21,10 +21,10 @@ from .machine import (
     smallest_card_gib,
 )
 from .paths import log_folder
-from .sources import inspect_models
+from .sources import inspect_models, start_download
 from .spec import ModelSpec
 
-_GATEWAY_GRACE_SECONDS = 35
+_GATEWAY_GRACE_SECONDS = 3600  # it keeps to gateway.limits.drain_seconds by itself
 _GATEWAY_RESTART_SECONDS = 1.0
 
 
@@ -61,6 +61,7 @@ class NodeActor:
         self._gateway: KeptProcess | None = None
         self._gateway_problem = ""
         self._gateway_started = 0.0
+        self._downloads: dict[str, KeptProcess] = {}
         threading.Thread(target=self._keep_gateway, daemon=True).start()
 
     def poll(self, question_json: str) -> str:
@@ -91,6 +92,18 @@ class NodeActor:
         specs = msgspec.json.decode(specs_json, type=list[ModelSpec])
         return msgspec.json.encode(inspect_models(specs, self._environment)).decode()
 
+    def download(self, spec_json: str, control_port: int) -> str | None:
+        """None while it runs, and then what went wrong, if anything."""
+        if spec_json not in self._downloads:
+            spec = msgspec.json.decode(spec_json, type=ModelSpec)
+            log = log_folder(control_port, self._environment) / f"download.{spec.weights}.log"
+            self._downloads[spec_json] = start_download(spec, self._environment, log)
+        download = self._downloads[spec_json]
+        if (status := download.wait()) is None:
+            return None
+        del self._downloads[spec_json]
+        return f"{describe_exit(status)}: {tail(download.log, 1)}" if status else ""
+
     def read_log(self, path: str, lines: int) -> str:
         try:
             return tail(Path(path), lines)
@@ -108,8 +121,9 @@ class NodeActor:
 
     def stop(self) -> None:
         self._order = None
-        if gateway := self._gateway:
-            gateway.stop()
+        for process in (*self._downloads.values(), self._gateway):
+            if process:
+                process.stop()
 
     def _keep_gateway(self) -> None:
         """Here and not in the controller, so that it goes on while the controller is away."""

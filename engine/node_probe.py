@@ -11,7 +11,7 @@ import platform
 # Raised when actors and the controller of different releases can no longer work together.
 ACTOR_PROTOCOL = 1
 
-ACTORS_NEED = ("msgspec", "orjson", "psutil", "xxhash", "yaml", "warmgate")
+ACTORS_NEED = ("msgspec", "orjson", "prometheus_client", "psutil", "xxhash", "yaml", "warmgate")
 _MODULES = (
     *("aiohttp", "httptools", "orjson", "uvloop", "xxhash", "prometheus_client"),
     *("python_multipart", "huggingface_hub", "msgspec", "psutil", "yaml"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from .spec import ModelSpec
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
 _START_SECONDS = 60.0
+_REST_SECONDS = 20.0
 _DEAD_NODES_KEPT = 8
 _ROUNDING = 20  # Ray may cut a ten-thousandth off each figure
 
@@ -70,6 +72,7 @@ class LiveNode:
         self.report: NodeReport | None = None
         self.asked: Sequence[ModelSpec] = ()  # the models that `report` is about
         self.trouble = ""
+        self.is_drained = self.is_leaving = False
 
     @property
     def problem(self) -> str:
@@ -120,7 +123,8 @@ class LiveNode:
             self.name, ray.cpus, ray.gpus, report.card_gib if report else None, ray.accelerator
         )
         free_cpus = min(cpus, units(ray.free_cpus))
-        return NodeState(node, free_cpus, tuple(cards), self.problem, note, unfit, engines, hosts)
+        problem = self.problem or "it is drained" * self.is_drained
+        return NodeState(node, free_cpus, tuple(cards), problem, note, unfit, engines, hosts)
 
 
 class Nodes:
@@ -133,6 +137,9 @@ class Nodes:
         """Without `gateway_for`, it only looks: its actors end with us, and disturb none."""
         self.by_name: dict[str, LiveNode] = {}
         self.by_id: dict[str, LiveNode] = {}  # in the order in which they were first seen
+        self.drained: set[str] = set()  # names
+        self.leaving: set[str] = set()  # Ray's ids
+        self.is_needed: Callable[[LiveNode], bool] = lambda _: True
         self._specs = specs
         self._compare_software = compare_software
         self._gateway_for = gateway_for
@@ -156,11 +163,22 @@ class Nodes:
             node.name = f"{node.ray.name}-{id[:6]}" if node.ray.name in named else node.ray.name
             named[node.name] = node
         self.by_name = dict(sorted(named.items()))
+        self.mark_drains()
         for node_id in self._tasks.keys() - {node.id for node in alive}:
             self._tasks.pop(node_id).cancel()
         for node in named.values():
             if node.ray.alive and node.ray.id not in self._tasks:
                 self._tasks[node.ray.id] = asyncio.create_task(self._follow(node))
+
+    def mark_drains(self) -> None:
+        for node in self.by_name.values():
+            node.is_leaving = node.ray.id in self.leaving
+            node.is_drained = node.is_leaving or node.ray.name in self.drained
+
+    def know(self, spec: ModelSpec) -> bool:
+        """Whether every working node has said if it could run this version."""
+        working = (node for node in self.by_name.values() if not node.problem)
+        return all(any(map(spec.runs_like, node.asked)) for node in working)
 
     def close(self) -> None:
         for task in self._tasks.values():
@@ -189,9 +207,16 @@ class Nodes:
         return next((n for n in working if n.ray.address == node.ray.address), node) is node
 
     async def _follow(self, node: LiveNode) -> None:
+        needed_at = time.monotonic()
         while True:
+            if node.trouble or node.asked != self._specs() or self.is_needed(node):
+                needed_at = time.monotonic()
             try:
-                await self._poll(node)
+                if time.monotonic() - needed_at < _REST_SECONDS:
+                    await self._poll(node)
+                elif actor := node.actor:  # any actor keeps Ray's autoscaler from removing a node
+                    node.actor = None
+                    await ray_calls.kill(actor)
             except CallFailed as error:
                 node.trouble, node.actor = f"it does not answer Ray's calls ({error})", None
             await asyncio.sleep(_POLL_SECONDS * (5 if node.trouble else 1))

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from . import ray_calls
-from .cluster import WHOLE, NodeState
+from .cluster import WHOLE, NodeState, freed
 from .cpu_defaults import memory_needed, memory_problem
 from .demand import Demand, demand_of
+from .errors import CannotWork
 from .explain import explain
 from .inspections import Inspections
 from .machine import node_environment
@@ -22,15 +23,15 @@ from .replica_run import Run
 from .spec import ModelSpec
 
 
-class CannotWork(Exception):
-    pass
+def _held(replicas: Sequence[ReplicaLife]) -> list[tuple[ModelSpec, Part]]:
+    return [(r.spec, part) for r in replicas if r.run for part in r.run.held]
 
 
 class Placer:
     def __init__(self, nodes: Nodes, inspections: Inspections) -> None:
         self._nodes = nodes
         self._inspections = inspections
-        self._last: tuple[object, Placement, dict[str, str]] | None = None
+        self._last: dict[bool, tuple[object, Placement, dict[str, str]]] = {}
         self._asked_of_autoscaler: object = None
 
     def states(
@@ -47,32 +48,55 @@ class Placer:
     def demand(self, spec: ModelSpec, states: Sequence[NodeState]) -> Demand:
         return demand_of(spec, (self._inspections.get(spec) or Inspection()).facts, states)
 
-    async def place_waiting(self, replicas: Sequence[ReplicaLife], *, all_or_none: bool) -> None:
-        """With `all_or_none`, raises CannotWork rather than leave a replica waiting."""
+    def room_without(
+        self, spec: ModelSpec, stopped: Sequence[ReplicaLife], replicas: Sequence[ReplicaLife]
+    ) -> tuple[Part, ...]:
+        """Where a replica would go if those were stopped. Empty if nowhere."""
+        states = freed(self.states([spec], _held(replicas)), [part for _, part in _held(stopped)])
+        return place([self.demand(spec, states)], states).placed.get(0, ())
+
+    async def place_waiting(
+        self, replicas: Sequence[ReplicaLife], first: Collection[str], *, all_or_none: bool
+    ) -> None:
+        """The models in `first` choose before the others. With `all_or_none`, raises CannotWork
+        rather than leave a replica waiting."""
         waiting = []
         for replica in [replica for replica in replicas if replica.needs_room]:
-            if problem := self._inspections.problem(replica.spec):
+            problem = self._inspections.problem(replica.spec)
+            replica.cannot_load = bool(problem)
+            if problem:
                 replica.reason = problem
                 if all_or_none:
                     raise CannotWork(problem)
-            else:
+            elif all_or_none or self._nodes.know(replica.spec):
                 waiting.append(replica)
-        if not waiting:
-            return
-        held = [(r.spec, part) for r in replicas if r.run for part in r.run.held]
+        for is_first in (True, False):
+            if group := [r for r in waiting if (r.spec.name in first) == is_first and r.needs_room]:
+                await self._place(group, replicas, is_first, all_or_none)
+
+    async def _place(
+        self,
+        waiting: list[ReplicaLife],
+        replicas: Sequence[ReplicaLife],
+        is_first: bool,
+        all_or_none: bool,
+    ) -> None:
+        held = _held(replicas)
         states = self.states([replica.spec for replica in waiting], held)
         demands = [replace(self.demand(r.spec, states), avoid=r.avoid) for r in waiting]
-        if self._last is None or self._last[0] != (demands, states):
+        if is_first not in self._last or self._last[is_first][0] != (demands, states):
             placement = place(demands, states)
             running = [(self.demand(spec, states), part) for spec, part in held]
-            self._last = (demands, states), placement, explain(demands, states, placement, running)
-        _, placement, reasons = self._last
+            reasons = explain(demands, states, placement, running)
+            self._last[is_first] = (demands, states), placement, reasons
+        _, placement, reasons = self._last[is_first]
         if all_or_none:
             problems = [*reasons.values(), *self._memory_problems(waiting, demands)]
             if problems:
                 raise CannotWork("\n".join(problems))
         for index in placement.left_out:
             waiting[index].reason = reasons[demands[index].model]
+            waiting[index].lacks_room = self._inspections.get(waiting[index].spec) is not None
         sharing = [part for _, part in held]
         sharing += [part for parts in placement.placed.values() for part in parts]
         for index, parts in placement.placed.items():
@@ -81,12 +105,17 @@ class Placer:
             if inspection is None:
                 replica.reason = "Its model is being looked up."
                 continue
+            if problem := self._crowding(replica, parts, replicas):
+                replica.reason, replica.lacks_room = problem, True
+                continue
             try:
                 run = await Run.reserve(replica.id, replica.spec, parts, self._nodes)
             except CallFailed as error:
                 names = ", ".join(part.node for part in parts)
                 replica.refused(f"Ray did not grant its room on {names}: {error}.", parts)
                 return  # the rest are planned anew without it
+            if not replica.needs_room:  # told to restart meanwhile. The sweep frees the room
+                continue
             replica.begin(run, inspection, [self._threads(part, sharing) for part in parts])
 
     async def tell_autoscaler(self, replicas: Sequence[ReplicaLife]) -> None:
@@ -109,6 +138,24 @@ class Placer:
                 await ray_calls.ask_autoscaler(bundles)
                 self._asked_of_autoscaler = bundles
 
+    def _crowding(
+        self, replica: ReplicaLife, parts: Sequence[Part], replicas: Sequence[ReplicaLife]
+    ) -> str:
+        """On a CPU, memory is not reserved. A new version must not push the old one out of it."""
+        spec, names = replica.spec, {part.node for part in parts}
+        olds = [r for r in replicas if r.spec.name == spec.name and not r.spec.runs_like(spec)]
+        for name in names & {part.node for _, part in _held(olds)}:
+            report = self._nodes.by_name[name].report
+            if spec.engine == "vllm" and not parts[0].gpus and report:
+                need = spec.name, 1, self._memory_needed(spec) // len(parts)
+                if problem := memory_problem([need], report.memory):
+                    return problem
+        return ""
+
+    def _memory_needed(self, spec: ModelSpec) -> int:
+        facts = (self._inspections.get(spec) or Inspection()).facts
+        return memory_needed(spec, facts, {**node_environment(), **spec.env})
+
     def _threads(self, part: Part, sharing: Sequence[Part]) -> int:
         node = self._nodes.by_name[part.node]
         if part.cpus:
@@ -126,8 +173,7 @@ class Placer:
         for replica, demand in zip(replicas, demands, strict=True):
             spec = replica.spec
             if spec.engine == "vllm" and not demand.gpu:
-                facts = (self._inspections.get(spec) or Inspection()).facts
-                size = memory_needed(spec, facts, {**node_environment(), **spec.env})
+                size = self._memory_needed(spec)
                 needs[spec.name] = spec.name, needs.get(spec.name, ("", 0))[1] + 1, size
         memory = sum(node.report.memory for node in self._nodes.by_name.values() if node.report)
         return list(filter(None, [memory_problem(list(needs.values()), memory)]))

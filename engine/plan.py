@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from .changes import Change
 from .cluster import NodeState
 from .demand import demand_of
 from .explain import explain
@@ -22,6 +23,7 @@ class Plan(Struct):
     problems: list[str]
     replicas: list[PlannedReplica]
     notes: list[str]
+    changes: list[Change] = []  # to what runs on a live cluster
 
 
 def make_plan(
@@ -42,8 +44,12 @@ def make_plan(
             notes.append(f"The size and shape of {spec.name} were not checked: {found.problem}")
         if why:
             problems.append(f"{spec.name} cannot be loaded: {why}")
-        else:
-            demands += [demand_of(spec, found.facts, nodes)] * spec.replicas
+            continue
+        demand = demand_of(spec, found.facts, nodes)
+        demands += [demand] * spec.scaling.min
+        if not spec.scaling.min:
+            notes.append(f"{spec.name} starts when it is asked for, if there is room then.")
+            problems += explain([demand], nodes, place([demand], nodes)).values()
     placement = place(demands, nodes)
     problems += explain(demands, nodes, placement).values()
     replicas = [

@@ -15,13 +15,14 @@ from msgspec import Struct
 
 from . import launch as launching
 from .find_vllm import find_vllm
+from .health import Vitals
 from .kept_process import KeptProcess, describe_exit, tail
 from .last_lines import last_lines
 from .launch import Launch, Site
-from .machine import hold_port, interface_of, node_environment
+from .machine import hold_port, interface_of, node_environment, tree_activity
 from .paths import log_folder
-from .readiness import EngineFault, check_ready
-from .sources import STAY_HOME, hub_command, inspect_models, source_of
+from .readiness import EngineFault, Probe
+from .sources import inspect_models, start_download
 from .spec import PortRange
 
 _LOGS_KEPT = 2
@@ -65,6 +66,7 @@ class RankActor:
         self._held: list[socket.socket] = []
         self._download: KeptProcess | None = None
         self._engine: KeptProcess | None = None
+        self._probe: Probe | None = None
         self._ready = False
         self._route = self._fault = ""
 
@@ -95,9 +97,7 @@ class RankActor:
         launch = msgspec.json.decode(launch_json, type=Launch)
         assert self._seat
         if launch.spec.engine == "vllm":
-            environment = {**self._environment, **STAY_HOME, **launch.spec.env}
-            command = hub_command("download", [source_of(launch.spec)])
-            self._download = KeptProcess(command, environment, Path(self._seat.log), grace=0)
+            self._download = start_download(launch.spec, self._environment, Path(self._seat.log))
 
     def start(self, launch_json: str) -> None:
         launch, seat = msgspec.json.decode(launch_json, type=Launch), self._seat
@@ -109,13 +109,16 @@ class RankActor:
         # What another node found, maybe long ago, need not hold here and now.
         is_offline = launch.inspection.offline and inspect_models([spec], env)[spec.name].offline
         site = Site(seat.address, interface, seat.port, seat.cards, vllm, env, is_offline)
-        self._engine = KeptProcess(
-            launching.command(launch, site), launching.environment(launch, site), Path(seat.log)
-        )
+        command, environment = launching.command(launch, site), launching.environment(launch, site)
+        # Asked to end, vLLM would close what is left of its answers as if they were whole.
+        self._engine = KeptProcess(command, environment, Path(seat.log), grace=0)
         if launch.node_rank:
             self._ready = True  # rank 0 cannot produce anything without it
         else:
-            threading.Thread(target=self._await_ready, args=[launch], daemon=True).start()
+            self._probe = Probe(
+                (seat.address, seat.port), launch.token.partition(",")[0], spec.name
+            )
+            threading.Thread(target=self._await_ready, args=[self._probe], daemon=True).start()
 
     def poll(self) -> str:
         engine, problem = self._engine, self._fault
@@ -133,18 +136,32 @@ class RankActor:
         )
         return msgspec.json.encode(report).decode()
 
+    def requests(self) -> int:
+        """Those that the engine has, whoever sent them."""
+        reading = self._probe and self._probe.read()
+        return reading.unowned if reading else 0
+
+    def vitals(self) -> str:
+        assert self._engine
+        cpu_seconds, is_stopped = tree_activity(self._engine.keeper_pid)
+        reading = self._probe and self._probe.read()
+        has_answered = bool(self._probe and self._probe.keep_trying())
+        vitals = Vitals(
+            cpu_seconds, is_stopped, reading.progress if reading else None, has_answered
+        )
+        return msgspec.json.encode(vitals).decode()
+
     def stop(self) -> None:
         for process in (self._download, self._engine):
             if process:
                 process.stop()
 
-    def _await_ready(self, launch: Launch) -> None:
-        assert self._engine and self._seat
-        address, token = (self._seat.address, self._seat.port), launch.token.partition(",")[0]
+    def _await_ready(self, probe: Probe) -> None:
+        assert self._engine
         while self._engine.wait(0.1) is None:
             try:
                 with contextlib.suppress(OSError):
-                    self._route = check_ready(address, token, launch.spec.name)
+                    self._route = probe.check_ready()
                     self._ready = True
                     return
             except EngineFault as fault:

@@ -13,6 +13,7 @@ import ray
 from msgspec import Struct
 from ray._private.state import available_resources_per_node
 from ray.autoscaler.sdk import request_resources
+from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -30,6 +31,7 @@ Handle = Any
 
 NAMESPACE = "warmgate"
 _GROUP_PREFIX = "warmgate:"
+_NOTES_KEY = b"notes.v1"
 _RESERVE_SECONDS = 10
 _CONNECT_SECONDS = 20
 _UNEXPECTED_DEATHS = (0, 2)  # of Ray's NodeDeathInfo.Reason: unspecified, unexpected termination
@@ -117,8 +119,25 @@ def own_address() -> str:
     return str(ray.util.get_node_ip_address())
 
 
+def own_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+async def read_notes() -> bytes:
+    notes = await in_thread(lambda: internal_kv._internal_kv_get(_NOTES_KEY, namespace=NAMESPACE))
+    return bytes(notes or b"{}")
+
+
+async def write_notes(notes: bytes) -> None:
+    await in_thread(lambda: internal_kv._internal_kv_put(_NOTES_KEY, notes, namespace=NAMESPACE))
+
+
+async def remove_notes() -> None:
+    await in_thread(lambda: internal_kv._internal_kv_del(_NOTES_KEY, namespace=NAMESPACE))
+
+
 async def list_nodes() -> list[RayNode]:
-    listed, free = await in_thread(lambda: (ray.nodes(), available_resources_per_node()))
+    listed, free = await in_thread(lambda: (ray.nodes(), available_resources_per_node()), 10)
     nodes = []
     for node in listed:
         total = node["Resources"]
@@ -183,7 +202,7 @@ async def node_actor(node_id: str, *, lasting: bool, kind: type = NodeActor) -> 
 
 
 async def state_actor() -> Handle:
-    here = _on(ray.get_runtime_context().get_node_id(), soft=True)
+    here = _on(own_node(), soft=True)
     return await make_actor(StateActor, "state", scheduling_strategy=here, max_concurrency=1)
 
 

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from ..routing.tokens import split_secrets
 from . import ray_calls
+from .health import Vitals
 from .launch import Launch
 from .machine import http_url
+from .model_facts import Inspection
 from .nodes import Nodes
 from .placement import Part
 from .rank_actor import RankReport, Seat, Setup
@@ -24,6 +26,13 @@ _SILENT_SECONDS = 30.0  # a dead actor is known at once, so this is only for a n
 
 
 class RunFailed(Exception):
+    def __init__(self, message: str, *, is_certain: bool = False) -> None:
+        """`is_certain`: it was the engine's own doing, and would happen again."""
+        super().__init__(message)
+        self.is_certain = is_certain
+
+
+class ActorFailed(RunFailed):
     pass
 
 
@@ -101,13 +110,29 @@ class Run:
             try:
                 self.actors.append(await ray_calls.rank_actor(record.run, rank, part, self._group))
             except CallFailed as error:
-                raise RunFailed(f"Its actor on {part.node} could not be made: {error}") from None
+                raise ActorFailed(f"Its actor on {part.node} could not be made: {error}") from None
             is_master = rank == 0 and len(self.parts) > 1
             log_name = f"{record.replica}.rank{rank}"
             setups.append(
                 Setup(to_json(record), log_name, record.run, control_port, ports, is_master)
             )
         self._take_seats(await self._ask_all("prepare", setups, _ACTOR_START_SECONDS))
+
+    def launches(self, inspection: Inspection, token: str, threads: list[int]) -> list[Launch]:
+        return [
+            Launch(
+                spec=self.record.spec,
+                inspection=inspection,
+                token=token,
+                gpu=part.gpus / part.ranks,
+                nodes=len(self.parts),
+                node_rank=rank,
+                master_address=self.seats[0].address,
+                master_port=self.seats[0].master_port,
+                threads=threads[rank],
+            )
+            for rank, part in enumerate(self.parts)
+        ]
 
     async def download(self, launches: Sequence[Launch]) -> None:
         await self._ask_all("download", launches)
@@ -121,7 +146,21 @@ class Run:
         self.reports = [msgspec.json.decode(answer, type=RankReport) for answer in answers]
         for rank, report in enumerate(self.reports):
             if report.problem:
-                raise RunFailed(f"{self._who(rank, 'engine')} {report.problem}")
+                # The loss of another rank's node makes an engine exit, too.
+                is_certain = len(self.parts) == 1 and "SIGKILL" not in report.problem
+                why = f"{self._who(rank, 'engine')} {report.problem}"
+                raise RunFailed(why, is_certain=is_certain)
+
+    async def is_downloading(self) -> bool:
+        await self.poll()
+        return any(report.downloading for report in self.reports)
+
+    async def requests(self) -> int:
+        return sum(await self._ask_all("requests", seconds=_SILENT_SECONDS))
+
+    async def vitals(self) -> list[Vitals]:
+        answers = await self._ask_all("vitals", seconds=_SILENT_SECONDS)
+        return [msgspec.json.decode(answer, type=Vitals) for answer in answers]
 
     async def stop(self) -> None:
         """Returns once nothing of it is left on the nodes that can be reached."""
@@ -134,7 +173,8 @@ class Run:
         if node is None or node.problem or rank >= len(self.seats):
             why = "it is gone" if node is None else node.problem or "it has not started"
             raise CallFailed(f"The log is on {self.parts[rank].node}, and {why}.")
-        return str(await ray_calls.result(node.actor.read_log.remote(self.seats[rank].log, lines)))
+        actor = node.actor or await ray_calls.node_actor(node.ray.id, lasting=False)
+        return str(await ray_calls.result(actor.read_log.remote(self.seats[rank].log, lines)))
 
     async def _stop_rank(self, rank: int) -> None:
         node = self._nodes.by_id.get(self.record.node_ids[rank])
@@ -146,7 +186,7 @@ class Run:
         with contextlib.suppress(CallFailed):
             await ray_calls.kill(self.actors[rank])
             keeper = self.reports[rank].keeper_pid if self.reports else None
-            if keeper and not node.problem:
+            if keeper and node.actor and not node.problem:
                 await ray_calls.result(node.actor.await_end.remote(keeper), 15)
 
     def _take_seats(self, answers: Sequence[str]) -> None:
@@ -163,7 +203,7 @@ class Run:
                 call = getattr(self.actors[rank], method).remote(*given)
                 return await ray_calls.result(call, seconds)
             except CallFailed as error:
-                raise RunFailed(f"{self._who(rank, 'actor')} failed: {error}") from None
+                raise ActorFailed(f"{self._who(rank, 'actor')} failed: {error}") from None
 
         return await asyncio.gather(*map(ask, range(len(self.actors))))
 

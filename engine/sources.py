@@ -4,10 +4,12 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from .kept_process import KeptProcess
 from .model_facts import Inspection
 from .spec import ModelSpec
 
@@ -30,6 +32,11 @@ def source_of(spec: ModelSpec) -> Source:
 def hub_command(action: str, sources: Sequence[Source]) -> list[str]:
     payload = msgspec.json.encode(sources).decode()
     return [sys.executable, "-P", "-m", f"{__package__}.hub", action, payload]
+
+
+def start_download(spec: ModelSpec, environment: Mapping[str, str], log: Path) -> KeptProcess:
+    command = hub_command("download", [source_of(spec)])
+    return KeptProcess(command, {**environment, **STAY_HOME, **spec.env}, log, grace=0)
 
 
 def inspect_models(

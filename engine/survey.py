@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from .cluster import units
+from .changes import changes
+from .cluster import freed
 from .inspections import Inspections
 from .model_facts import Inspection
 from .nodes import Nodes
+from .notes import read_notes
 from .placer import Placer
 from .plan import Plan, make_plan
 from .replica_run import Run
@@ -34,17 +36,20 @@ async def survey(specs: Sequence[ModelSpec]) -> Nodes:
 
 async def plan_live(specs: Sequence[ModelSpec], nodes: Nodes) -> Plan:
     """Room that warmgate's own replicas hold counts as free: the file would replace them."""
-    for run in await Run.find_all(nodes):
-        for part, node_id in zip(run.parts, run.record.node_ids, strict=True):
-            if node := nodes.by_id.get(node_id):
-                cpus = units(node.ray.free_cpus + part.cpus) / units(1)
-                gpus = units(node.ray.free_gpus + part.gpus) / units(1)
-                node.ray = replace(node.ray, free_cpus=cpus, free_gpus=gpus)
+    notes = await read_notes()
+    nodes.drained, nodes.leaving = set(notes.drained), set(notes.leaving)
+    nodes.mark_drains()
+    running = [(run.record.spec, run.held) for run in await Run.find_all(nodes)]
     inspections = Inspections(nodes)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS):
             await inspections.inspect([spec for spec in specs if spec.engine == "vllm"])
     found = {spec.name: inspections.get(spec) or Inspection() for spec in specs}
-    plan = make_plan(specs, found, Placer(nodes, inspections).states(specs, ()), is_live=True)
+    placer, held = Placer(nodes, inspections), [(s, part) for s, parts in running for part in parts]
+    now = placer.states(specs, held)
+    empty = [replace(state, hosts={}) for state in freed(now, [part for _, part in held])]
+    plan = make_plan(specs, found, empty, is_live=True)
     plan.notes += nodes.warnings()
+    if running:
+        plan.changes = changes([(s, placer.demand(s, now)) for s in specs], running, now)
     return plan

@@ -8,6 +8,8 @@ from .lease import TAKEN_DOWN
 from .ray_calls import CallFailed, Handle
 from .state_actor import LEASE_SECONDS
 
+_STOP_SECONDS = 150  # a gateway's usual time to finish, and some
+
 
 async def take_down(*, from_outside: bool) -> int:
     """Returns how many replicas there were. Gateways go first, and finish their requests."""
@@ -22,6 +24,7 @@ async def take_down(*, from_outside: bool) -> int:
     for run in runs:
         await ray_calls.release(run)
     await ray_calls.ask_autoscaler([])
+    await ray_calls.remove_notes()
     for actor in (await ray_calls.named_actors()).values():
         await ray_calls.kill(actor)
     return len(runs)
@@ -29,4 +32,4 @@ async def take_down(*, from_outside: bool) -> int:
 
 async def _stop(actor: Handle) -> None:
     with contextlib.suppress(CallFailed):
-        await ray_calls.result(actor.stop.remote(), 45)
+        await ray_calls.result(actor.stop.remote(), _STOP_SECONDS)

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 class Ticket:
     """A request's claim on a replica. Whoever made it must `release` it, however it ends."""
 
-    __slots__ = ("avoid", "flight", "granted", "model", "prompt", "since", "streamed", "weighed")
+    __slots__ = (
+        *("avoid", "flight", "granted", "is_retry", "model", "prompt", "since", "streamed"),
+        *("was_held", "weighed", "weights"),
+    )
 
     def __init__(self, model: Model, prompt: Prompt, streamed: bool, since: float) -> None:
         self.model = model
@@ -33,6 +36,8 @@ class Ticket:
         self.streamed = streamed
         self.since = since
         self.avoid: tuple[Replica, ...] = ()  # these have been tried
+        self.weights: str | None = None  # set once part of the answer has been sent
+        self.is_retry = self.was_held = False
         self.flight: Flight | None = None
         self.weighed: Sequence[Candidate] = ()
         self.granted: asyncio.Future[Refusal | None] | None = None
@@ -42,6 +47,8 @@ class Admission:
     def __init__(self, fleet: Fleet, router: Router) -> None:
         self.queues: dict[str, dict[Ticket, None]] = {}  # by base model, the oldest first
         self.buffered: defaultdict[str, int] = defaultdict(int)  # body bytes, by base model
+        self.arrivals: defaultdict[str, int] = defaultdict(int)  # requests, by base model
+        self.kept_bytes = 0  # of bodies kept for resuming, which never refuse a request
         self.on_queue_change: Callable[[], None] = lambda: None
         self._fleet = fleet
         self._router = router
@@ -53,6 +60,7 @@ class Admission:
             what = f"The requests for {base} fill the gateway's buffer"
             raise over_limit(429, what, "buffered_bytes", limits.buffered_bytes)
         self.buffered[base] += size
+        self.arrivals[base] += 1
 
     def free_bytes(self, base: str, size: int) -> None:
         self.buffered[base] -= size
@@ -67,25 +75,29 @@ class Admission:
         queue = self.queues.setdefault(base, {})
         ticket.granted = granted = asyncio.get_running_loop().create_future()
         queue[ticket] = None
-        if ticket.avoid:  # a retry keeps its place
+        if ticket.is_retry:  # a retry keeps its place
             self.queues[base] = queue = dict.fromkeys(sorted(queue, key=lambda t: t.since))
         try:
             self._serve(base, time.monotonic())
-            if not granted.done() and len(queue) > limits.queue_requests and not ticket.avoid:
+            if not granted.done() and len(queue) > limits.queue_requests and not ticket.is_retry:
                 what = f"Every replica of {base} is full, and so is its queue"
                 raise over_limit(429, what, "queue_requests", limits.queue_requests)
-            async with asyncio.timeout(limits.queue_seconds):
-                refusal = await granted
-        except TimeoutError:
-            if ticket.flight:
-                return
-            what = f"Every replica of {base} stayed full for too long"
-            raise over_limit(429, what, "queue_seconds", limits.queue_seconds) from None
+            await asyncio.wait([granted], timeout=min(limits.queue_seconds, limits.start_seconds))
+            limit = limits.start_seconds if ticket.was_held else limits.queue_seconds
+            if not granted.done():
+                waited = min(limits.queue_seconds, limits.start_seconds)
+                await asyncio.wait([granted], timeout=limit - waited)
+            if not granted.done() and ticket.was_held:
+                what = f"The model {base} is still starting"
+                raise over_limit(429, what, "start_seconds", limit)
+            if not granted.done():
+                what = f"Every replica of {base} stayed full for too long"
+                raise over_limit(429, what, "queue_seconds", limit)
         finally:
             if ticket in self.queues.get(base, ()):
                 del self.queues[base][ticket]
                 self._serve(base, time.monotonic())  # it may have been in others' way
-        if refusal:
+        if refusal := granted.result():
             raise refusal
 
     def release(self, ticket: Ticket, reply_bytes: int, now: float) -> None:
@@ -122,8 +134,8 @@ class Admission:
                 break
             assert ticket.granted
             eligible = self._eligible(ticket)
-            if ticket.granted.done():  # its client has just left
-                served.append(ticket)
+            if not eligible and self._holds(ticket):
+                ticket.was_held = True
             elif not eligible:
                 ticket.granted.set_result(ticket.model.unavailable())
                 served.append(ticket)
@@ -138,14 +150,23 @@ class Admission:
             del self.queues[base]
         self.on_queue_change()
 
+    def _holds(self, ticket: Ticket) -> bool:
+        model = self._fleet.models.get(ticket.model.name)
+        return bool(model and model.holds and not model.serving)
+
     def _eligible(self, ticket: Ticket) -> list[Replica]:
         model = self._fleet.models.get(ticket.model.name)
         if model is None:
             return []
         if model.base == ticket.model.base:
             ticket.model = model
-        if ticket.avoid:
-            return [replica for replica in model.serving if replica not in ticket.avoid]
+        if ticket.is_retry:
+            able = [
+                replica for replica in model.serving if ticket.weights in (None, replica.weights)
+            ]
+            # One that failed it earlier, and is in rotation now, has come back.
+            untried = [replica for replica in able if replica not in ticket.avoid]
+            return untried or [replica for replica in able if replica not in ticket.avoid[-1:]]
         return model.serving
 
     def _grant(self, ticket: Ticket, replicas: list[Replica], now: float) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import cast
 
@@ -15,15 +16,17 @@ from ..routing.table import GatewaySettings, ReplicaEntry, Table
 from . import headers, own_routes
 from .access_log import AccessLog
 from .admission import Admission, Ticket
+from .backend import Backend
 from .body import BodyReader
 from .client_connection import ClientConnection, headers_too_large
 from .errors import Refusal
 from .exchange import Exchange
-from .fleet import Backend, Fleet
+from .fleet import Fleet
 from .keys import Keys
 from .large_bodies import LARGE_BODY_BYTES, LargeBodies
 from .metrics import Metrics
 from .peers import Peers
+from .poison import Probation
 from .record import Record, outcome_of_refusal
 from .relay import Relay
 from .routes import FORWARDED, Route
@@ -47,7 +50,10 @@ class Gateway:
         self.has_table = False
         self.draining = False
         self.running = 0
+        self.probed_at = float("-inf")  # when it was last asked whether it is ready
+        self.probations: defaultdict[str, Probation] = defaultdict(Probation)  # by base model
         self.has_unsent_bytes: Callable[[], bool] = lambda: False
+        self.stop_listening: Callable[[], None] = lambda: None
         self.router = Router()
         self.fleet = Fleet(self.router, upstream_key)
         self.admission = Admission(self.fleet, self.router)
@@ -61,7 +67,7 @@ class Gateway:
         self._access_log: AccessLog | None = None
         # Keyed by the cluster's token, so that a hash confirms no guess at a prompt.
         token = keys.cluster_tokens[0] if keys.cluster_tokens else ""
-        self._seed = int.from_bytes(hashlib.sha256(f"prefixes:{token}".encode()).digest()[:8])
+        self.seed = int.from_bytes(hashlib.sha256(f"prefixes:{token}".encode()).digest()[:8])
 
     @property
     def ready(self) -> bool:
@@ -135,7 +141,7 @@ class Gateway:
             self.keys.check_client(request)
             body = await self._bodies.read(request, self.limits)
             record.body_bytes = sum(map(len, body))
-            reading = request.headers.get("Content-Type", ""), self._seed, self.limits.nesting
+            reading = request.headers.get("Content-Type", ""), self.seed, self.limits.nesting
             if record.body_bytes > LARGE_BODY_BYTES:
                 with self._bodies.still_arriving(record.body_bytes):
                     summary = await self._large_bodies.summarize(route, body, *reading)

@@ -1,17 +1,25 @@
 """The table of `warmgate gateway`: it comes from the controller, and outlasts it."""
 
 import asyncio
+import contextlib
 import logging
 import os
 
 import aiohttp
 import msgspec
 
-from ..routing.table import CONTROL_PATH, CONTROL_PROTOCOL, GatewayReport, Table
+from ..routing.table import (
+    CONTROL_PATH,
+    CONTROL_PROTOCOL,
+    GatewayReport,
+    ModelReport,
+    ReplicaReport,
+    Table,
+)
 from .app import Gateway
 from .watch import describe_failure
 
-_REPORT_SECONDS = 0.1
+_REPORT_SECONDS = 0.5
 _REDIAL_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
@@ -54,14 +62,25 @@ async def follow_controller(
 async def _report(
     gateway: Gateway, socket: aiohttp.ClientWebSocketResponse, host: str, port: int
 ) -> None:
-    sent = None
-    while not socket.closed:
-        backends = gateway.fleet.backends.values()
-        serving = tuple(backend.entry.id for backend in backends if not backend.problem)
-        report = GatewayReport(host, port, os.getpid(), gateway.ready, serving)
-        if report != sent:
-            try:
-                await socket.send_bytes(msgspec.json.encode(sent := report))
-            except ConnectionError:
-                return
-        await asyncio.sleep(_REPORT_SECONDS)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            gateway.fleet.changed.clear()
+            await socket.send_bytes(msgspec.json.encode(_describe(gateway, host, port)))
+            await asyncio.sleep(_REPORT_SECONDS / 10)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS):
+                    await gateway.fleet.changed.wait()
+
+
+def _describe(gateway: Gateway, host: str, port: int) -> GatewayReport:
+    admission, own = gateway.admission, gateway.admission.in_flight()
+    replicas = {
+        url: ReplicaReport(backend.state, own[backend.replica], backend.replica.figures())
+        for url, backend in gateway.fleet.backends.items()
+    }
+    models = {
+        name: ModelReport(len(admission.queues.get(name, ())), arrivals)
+        for name, arrivals in admission.arrivals.items()
+    }
+    peers = len(gateway.peers.links)
+    return GatewayReport(host, port, os.getpid(), gateway.ready, peers, replicas, models)

@@ -55,7 +55,8 @@ class Discovery:
         max_requests: int,
     ) -> None:
         """`keys`: none, one for all upstreams, or one for each."""
-        self._settings = settings
+        self.settings = settings
+        self.publish: Callable[[], None] = lambda: None
         self._upstreams = upstreams
         self._peers = peers
         self._max_requests = max_requests
@@ -87,6 +88,7 @@ class Discovery:
         if first:  # peers should find the table whole, but one slow name must not hold the rest
             await asyncio.wait(first, timeout=1)
         publish()
+        self.publish = publish
         await asyncio.gather(*map(keep_resolved, names))
 
     async def _resolve(self, name: str) -> None:
@@ -120,4 +122,4 @@ class Discovery:
             # A certificate is for the name, so a peer behind TLS is dialled by it.
             for found in (self._expand(url) if url.scheme == "http" else [str(url).rstrip("/")])
         ]
-        return replace(self._settings, replicas=tuple(replicas), peers=tuple(peers))
+        return replace(self.settings, replicas=tuple(replicas), peers=tuple(peers))

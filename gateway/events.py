@@ -3,6 +3,10 @@
 # Past this, an event is passed on unfinished rather than held in memory.
 MAX_HELD_BYTES = 16 * 2**20
 
+ERROR_EVENT = b'data: {"error"'
+# vLLM's end for the answers that it gives up on SIGTERM. Clients would take them for whole.
+ABORTED = b'"finish_reason":"abort"'
+
 # Lines end in LF, CRLF or CR, and an empty line ends an event.
 _EMPTY_LINES = (b"\n\n", b"\n\r", b"\r\r")
 

@@ -1,37 +1,39 @@
-"""One request's way from admission to the end of its answer."""
+"""One request's way from admission to the end of its answer, over as many replicas as it takes."""
 
-import asyncio
-import re
+import functools
+import json
 import time
 from typing import TYPE_CHECKING
 
-import msgspec
 import orjson
 from aiohttp import web
 
-from . import headers
+from ..routing.strikes import HEAVY, blame
+from . import poison
 from .admission import Ticket
+from .attempt import Attempt
+from .backend import Backend
 from .errors import Refusal
 from .record import Record
 from .relay import CLOSED, KEPT_ALIVE, Relay
+from .resume.continuation import CHAT, COMPLETIONS
+from .resume.resumption import MAX_BODY_BYTES, Resumption
+from .resume.shapes import CannotResume, Json
+from .resume.transcript import Transcript
 from .routes import Route
-from .upstream import UpstreamConnection
-from .watch import describe_failure, is_our_own_shortage
 
 if TYPE_CHECKING:
     from .app import Gateway
 
-# A body that took two engines down with it is not offered to a third.
-_MAX_DELIVERIES = 2
-_EXPLAINED_REPLICAS = 16
-_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d{1,12})')
-_REPLY_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,12})')
+_MAX_FAILURES = 4  # of replicas that had the request
+_MAX_ATTEMPTS = 32  # with those that could not be reached
+_TOKENIZE_SECONDS = 10.0
 
 
 class Exchange:
     __slots__ = (
-        *("_backend", "_body", "_deliveries", "_gateway", "_held_bytes", "_record", "_relay"),
-        *("_request", "_route", "_ticket"),
+        *("_body", "_digest", "_failed", "_failures", "_held_bytes", "_kept_bytes", "_resumption"),
+        *("_sent_at", "gateway", "record", "relay", "request", "route", "ticket"),
     )
 
     def __init__(
@@ -44,159 +46,222 @@ class Exchange:
         relay: Relay,
         record: Record,
     ) -> None:
-        self._gateway = gateway
-        self._request = request
-        self._route = route
+        self.gateway = gateway
+        self.request = request
+        self.route = route
+        self.ticket = ticket
+        self.relay = relay
+        self.record = record
         self._body = body
-        self._ticket = ticket
-        self._relay = relay
-        self._record = record
-        self._held_bytes = 0
-        self._deliveries = 0
+        self._held_bytes = self._kept_bytes = self._failures = 0
+        self._digest: int | None = None  # taken only while some body has strikes
+        self._failed = ""  # the last replica that failed us
+        self._sent_at = record.started
+        self._resumption: Resumption | None = None
 
     async def run(self) -> web.StreamResponse:
-        gateway, ticket, relay, record = self._gateway, self._ticket, self._relay, self._record
+        gateway, ticket, relay, record = self.gateway, self.ticket, self.relay, self.record
+        if gateway.router.strikes.by_body:
+            gateway.router.strikes.expire(record.started)
+            self._digest = poison.digest_of(self.route.path, self._body, gateway.seed)
         gateway.admission.hold_bytes(ticket.model.base, record.body_bytes, gateway.limits)
         self._held_bytes = record.body_bytes
+        if ticket.streamed and self._why_never_resumed() is None:
+            relay.transcript = Transcript()
         try:
-            while not await self._attempt():
-                if relay.committed:
-                    record.outcome = "broken"
-                    relay.break_off(self._failure().event(self._route.dialect, relay.writes))
-                    break
-                if self._deliveries >= _MAX_DELIVERIES:
-                    raise self._failure()
-                self._count_retry("replica_failed")
+            while not (await self._attempt() or await self._prepare_retry()):
+                pass
+        except CannotResume as why:
+            self._break_off(self._failure(f" It cannot go on elsewhere, because {why}."))
+        except Refusal as refusal:
+            if not relay.committed:
+                raise
+            self._break_off(refusal)
         finally:
-            self._drop_body()
+            gateway.admission.free_bytes(ticket.model.base, self._held_bytes)
+            gateway.admission.kept_bytes -= self._kept_bytes
             record.status = relay.status if relay.committed else 0
         return KEPT_ALIVE if relay.keep_alive else CLOSED
 
+    def can_move(self) -> bool:
+        """Whether another replica could take over, as far as the request can tell."""
+        relay = self.relay
+        try:
+            if relay.committed and (relay.writes or not relay.can_add_events):
+                self._resumable()
+        except CannotResume:
+            return False
+        return True
+
+    def on_first_bytes(self) -> None:
+        admission, ticket, record = self.gateway.admission, self.ticket, self.record
+        record.first_byte = now = time.monotonic()
+        if ticket.flight and ticket.streamed and self.relay.status == 200:
+            self.gateway.router.first_token(ticket.flight, now)
+        admission.free_bytes(ticket.model.base, self._held_bytes)
+        self._held_bytes = 0
+        has_room = admission.kept_bytes + record.body_bytes <= self.gateway.limits.buffered_bytes
+        if self.relay.transcript and has_room:
+            self._kept_bytes = record.body_bytes
+            admission.kept_bytes += self._kept_bytes
+        else:
+            self.relay.transcript = None
+            self._body.clear()
+        if self._digest is not None:
+            self.gateway.probations[ticket.model.base].end_turn(self)
+
+    def count_retry(self, reason: str) -> None:
+        self.record.retries += 1
+        self.gateway.metrics.retries.labels(self.ticket.model.name, reason).inc()
+
     async def _attempt(self) -> bool:
         """Takes a place at one replica, and gives it back however the attempt ends."""
-        gateway, ticket = self._gateway, self._ticket
-        reply_bytes = 0
+        gateway, ticket = self.gateway, self.ticket
+        reply_bytes, has_turn = 0, False
         try:
-            if not gateway.admission.try_now(ticket, time.monotonic()):
+            if self._digest is not None:
+                has_turn = await self._face_suspicion(self._digest)
+            if not gateway.admission.try_now(ticket, now := time.monotonic()):
                 await self._queue()
+                now = time.monotonic()
             assert ticket.flight
-            ticket.avoid += (ticket.flight.replica,)
-            backend = gateway.fleet.backends.get(ticket.flight.replica.url)
-            if backend is None:  # it left the table as our turn came
+            replica = ticket.flight.replica
+            ticket.avoid += (replica,)
+            backend = gateway.fleet.backends.get(replica.url)
+            # A replica that is dead already must not count against a suspect.
+            if backend is None or (has_turn and await backend.is_alive() is False):
                 return False
-            self._backend = backend
-            self._record.replica = backend.entry.id
-            whole, delivered = await self._deliver()
-            if whole:
-                reply_bytes = self._learn_from_answer()
-            elif delivered:
-                self._deliveries += 1
-                backend.check_now.set()
-            return whole
+            self.record.replica = backend.entry.id
+            attempt = Attempt(self, backend, now)
+            if has_turn:
+                backend.last_suspect = id(attempt)
+            if not await self._deliver(attempt):
+                self._note_failure(attempt)
+                return False
+            reply_bytes = attempt.learn(now := time.monotonic())
+            if self._digest in gateway.router.strikes.by_body and reply_bytes:
+                gateway.router.strike(self._digest, replica, 0, now)
+            return True
         finally:
             gateway.admission.release(ticket, reply_bytes, time.monotonic())
+            if has_turn:
+                gateway.probations[ticket.model.base].end_turn(self)
 
-    async def _deliver(self) -> tuple[bool, bool]:
-        """Whether the answer came whole, and whether the engine may have seen the request."""
-        if reused := self._backend.pool.take():
-            whole = await self._send(reused)
-            if whole or reused.answered:
-                return whole, True
-            self._count_retry("stale_connection")  # the engine closed it as we took it
-        if fresh := await self._connect():
-            return await self._send(fresh), True
-        return False, reused is not None
+    async def _deliver(self, attempt: Attempt) -> bool:
+        relay, backend = self.relay, attempt.backend
+        if not (relay.writes and self._resumption):
+            whole = await attempt.deliver(self.route.path, self._body)
+        else:
+            try:
+                step = await self._resumption.next_request(functools.partial(_ask, backend))
+            except OSError:
+                return False
+            if isinstance(step, bytes):
+                relay.finish(step)
+                return True
+            whole = await attempt.deliver(step[0], [step[1]], step[2])
+        if not whole and relay.doubtful is not None and await backend.is_alive() is not False:
+            if relay.committed and not relay.doubtful:
+                raise CannotResume(f"{backend.entry.id} refuses the request")
+            relay.finish(relay.doubtful)  # the engine lives, so the error is its answer
+            return True
+        return whole
+
+    async def _face_suspicion(self, digest: int) -> bool:
+        strikes, has_turn = self.gateway.router.strikes, False
+        if strikes.is_suspect(digest, now := time.monotonic()) and not strikes.is_banned(
+            digest, now
+        ):
+            probation = self.gateway.probations[self.ticket.model.base]
+            has_turn = await probation.take_turn(self, self._sent_at)
+        if strikes.is_banned(digest, time.monotonic()):
+            raise poison.refusal()
+        return has_turn
+
+    def _note_failure(self, attempt: Attempt) -> None:
+        backend, router, now = attempt.backend, self.gateway.router, time.monotonic()
+        if self._resumption and self._resumption.take_divergence():
+            self.ticket.avoid = self.ticket.avoid[:-1]  # no fault of the replica's
+            return
+        backend.check_now.set()
+        self._failed = backend.entry.id
+        if attempt.has_begun:
+            self.ticket.weights = backend.replica.weights
+        if not attempt.was_delivered:
+            return
+        self._failures, self._sent_at = self._failures + 1, attempt.sent_at
+        weight = blame(
+            streamed=self.ticket.streamed,
+            has_output=attempt.has_begun,
+            seconds=now - attempt.sent_at,
+            was_alone=now - backend.crowded_at > 1.0 and backend.replica.owned == 1,
+        )
+        if backend.replica.owned > 1:
+            backend.crowded_at = now
+        if weight and self._body and not backend.entry.draining:
+            self._digest = poison.digest_of(self.route.path, self._body, self.gateway.seed)
+            # Of the suspects that a second death catches, only the last to come is to blame.
+            is_second = weight == HEAVY and router.strikes.is_suspect(self._digest, now)
+            if not is_second or backend.last_suspect == id(attempt):
+                router.strike(self._digest, backend.replica, weight, now)
+
+    async def _prepare_retry(self) -> bool:
+        """True if the answer turns out to be complete."""
+        relay = self.relay
+        self.ticket.is_retry = True
+        if relay.committed and (relay.writes or not relay.can_add_events):
+            resumption = self._resumable()
+            assert relay.transcript
+            await resumption.read(relay.transcript)
+            if (ending := resumption.ending()) is not None:
+                self.record.outcome = "ok"
+                relay.finish(ending)
+                return True
+        if self._failures >= _MAX_FAILURES or len(self.ticket.avoid) >= _MAX_ATTEMPTS:
+            raise self._failure(" So did others before it.")
+        self.count_retry("resumed" if relay.writes else "replica_failed")
+        return False
+
+    def _resumable(self) -> Resumption:
+        if why := self._why_never_resumed():
+            raise CannotResume(why)
+        if not (self.relay.transcript and self.relay.can_add_events):
+            raise CannotResume("it was not kept")
+        self._resumption = self._resumption or Resumption(self.route.path, self._body)
+        return self._resumption
+
+    def _why_never_resumed(self) -> str | None:
+        if not self.gateway.settings.resume:
+            return "gateway.resume is off"
+        if self.route.path not in (CHAT, COMPLETIONS):
+            return "only chats and completions can"
+        return "the request is too large" if self.record.body_bytes > MAX_BODY_BYTES else None
 
     async def _queue(self) -> None:
         started = time.monotonic()
         try:
-            await self._gateway.admission.wait(self._ticket, self._gateway.limits)
+            await self.gateway.admission.wait(self.ticket, self.gateway.limits)
         except Refusal as refusal:
-            if refusal.status == 503 and self._deliveries:
-                raise self._failure() from None
+            if self.relay.committed or (refusal.status == 503 and self._failures):
+                raise self._failure(" No other replica could take it over.") from None
             raise
         finally:
-            self._record.queued += time.monotonic() - started
+            self.record.queued += time.monotonic() - started
 
-    async def _connect(self) -> UpstreamConnection | None:
-        try:
-            return await self._backend.pool.connect()
-        except OSError as error:
-            if is_our_own_shortage(error):
-                message = f"The gateway cannot open another connection: {error.strerror}."
-                raise Refusal(503, "overloaded", message, headers={"Retry-After": "1"}) from None
-            problem, gone = describe_failure(error)
-            # The last replica gets the benefit of the doubt, or its whole queue would fail.
-            if gone or len(self._ticket.model.serving) > 1:
-                self._gateway.fleet.mark_down(self._backend, problem, cache_lost=gone)
-            self._backend.check_now.set()
-            return None
-
-    async def _send(self, connection: UpstreamConnection) -> bool:
-        request, backend, record = self._request, self._backend, self._record
-        request_id = record.request_id.encode(errors="surrogateescape")
-        query = request.raw_path.partition("?")[2]
-        target = f"{self._route.path}?{query}" if query else self._route.path
-        head = b"POST %b%b HTTP/1.1\r\n%b%bContent-Length: %d\r\nx-request-id: %b\r\n\r\n" % (
-            backend.raw_prefix,
-            target.encode(errors="surrogateescape"),
-            backend.raw_headers,
-            headers.to_engine(request.raw_headers),
-            record.body_bytes,
-            request_id,
-        )
-        own = b"x-request-id: %b\r\nx-warmgate-replica: %b\r\n" % (request_id, backend.raw_id)
-        for name, value in record.cors.items():
-            own += f"{name}: {value}\r\n".encode()
-        if "x-warmgate-explain" in request.headers:
-            own += b"x-warmgate-decision: %b\r\n" % self._explain()
-        done: asyncio.Future[bool] = self._relay.start(
-            connection, [head, *self._body], own, self._on_first_bytes
-        )
-        try:
-            return await done
-        finally:
-            self._relay.stop()
-
-    def _on_first_bytes(self) -> None:
-        now, ticket = time.monotonic(), self._ticket
-        self._record.first_byte = now
-        if ticket.flight and ticket.streamed and self._relay.status == 200:
-            self._gateway.router.first_token(ticket.flight, now)
-        self._drop_body()
-
-    def _drop_body(self) -> None:
-        self._gateway.admission.free_bytes(self._ticket.model.base, self._held_bytes)
-        self._held_bytes = 0
-        self._body.clear()
-
-    def _learn_from_answer(self) -> int:
-        """Returns the reply's size in the engine's cache, or 0 if the request left nothing."""
-        status, prompt = self._relay.status, self._ticket.prompt
-        if status >= 400:
-            self._record.outcome = "engine_error" if status >= 500 else "engine_refused"
-            return 0
-        self._record.outcome = "ok"
-        scale, tail = self._backend.replica.scale, self._relay.tail()
-        if prompt.is_text and (found := _PROMPT_TOKENS.search(tail)):
-            scale.learn(prompt.size, int(found[1]))
-        found = _REPLY_TOKENS.search(tail)
-        return int((int(found[1]) if found else self._relay.writes) * scale.bytes_per_token) or 1
-
-    def _explain(self) -> bytes:
-        chosen, ticket = self._backend.entry.id, self._ticket
-        weighed = sorted(ticket.weighed, key=lambda c: (c.id != chosen, -c.cached_tokens))
-        rows = [
-            {k: v if isinstance(v, str) else round(v) for k, v in msgspec.structs.asdict(c).items()}
-            for c in weighed[:_EXPLAINED_REPLICAS]
-        ]
-        tokens = round(ticket.prompt.size / self._backend.replica.scale.bytes_per_token)
-        return orjson.dumps({"chosen": chosen, "prompt_tokens": tokens, "candidates": rows})
-
-    def _count_retry(self, reason: str) -> None:
-        self._record.retries += 1
-        self._gateway.metrics.retries.labels(self._ticket.model.name, reason).inc()
-
-    def _failure(self) -> Refusal:
-        message = f"The replica {self._backend.entry.id} failed before it had finished its answer."
+    def _failure(self, detail: str) -> Refusal:
+        message = f"The replica {self._failed} failed before it had finished its answer.{detail}"
         return Refusal(502, "replica_failed", message)
+
+    def _break_off(self, refusal: Refusal) -> None:
+        self.record.outcome = "broken"
+        self.relay.break_off(refusal.event(self.route.dialect, self.relay.writes))
+
+
+async def _ask(backend: Backend, path: str, document: Json) -> Json:
+    status, page = await backend.ask(path, _TOKENIZE_SECONDS, json.dumps(document).encode())
+    if status >= 500 and not await backend.is_alive():
+        raise ConnectionError
+    if status != 200:
+        raise CannotResume(f"{backend.entry.id} answers {status} on {path}")
+    answer: Json = orjson.loads(page)
+    return answer

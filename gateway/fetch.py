@@ -1,4 +1,4 @@
-"""One small GET over a pooled connection. Every replica is checked each second, and aiohttp's
+"""One small request over a pooled connection. Every replica is checked each second, and aiohttp's
 client would cost several times as much."""
 
 import asyncio

@@ -4,48 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
-
-from yarl import URL
 
 from ..routing.policies import PolicyError, load_policy
 from ..routing.policy import Policy
 from ..routing.replica import Replica, TokenScale
 from ..routing.router import Router
 from ..routing.table import ReplicaEntry, Table
+from .backend import UNCHECKED, Backend, Card
 from .errors import Refusal
-from .upstream import Pool
-
-Card = dict[str, Any]  # one entry of an engine's /v1/models
 
 log = logging.getLogger(__name__)
-
-
-class Backend:
-    """The way to one replica."""
-
-    def __init__(self, entry: ReplicaEntry, key: str | None) -> None:
-        url = URL(entry.url)
-        self.entry = entry
-        self.replica = Replica(entry.id, entry.url, entry.max_requests)
-        self.pool = Pool(url, entry.host)
-        self.cards: list[Card] = []
-        self.base = ""  # its first model name
-        self.problem: str | None = "has not answered yet"  # None while it is in rotation
-        self.check_now = asyncio.Event()
-        # Its connection is never idle for long, so a hang-up is the first sign of a death.
-        self.checks = Pool(url, entry.host, self.check_now.set)
-        named = url.with_host(entry.host) if entry.host else url
-        headers = {"Host": named.host_port_subcomponent or ""}
-        if key:
-            headers["Authorization"] = f"Bearer {key}"
-        self.raw_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()
-        self.raw_prefix = url.raw_path.rstrip("/").encode()
-        self.raw_id = entry.id.encode()
-
-    def close(self) -> None:
-        self.pool.close()
-        self.checks.close()
 
 
 class Model:
@@ -59,6 +27,7 @@ class Model:
         self.is_adapter = bool(card.get("parent"))
         self.serving: list[Replica] = []
         self.problems: list[str] = []
+        self.holds = False  # while nothing serves it, requests wait
 
     def unavailable(self) -> Refusal:
         reasons = "; ".join(self.problems[:8]) or "it has no replica"
@@ -73,17 +42,18 @@ class Fleet:
         self.on_change: Callable[[], None] = lambda: None
         self._router = router
         self._key_for = key_for
-        self._table = Table()
+        self.table = Table()
+        self.changed = asyncio.Event()
         self._policies: dict[tuple[str, str], Policy] = {}
         self._scales: dict[str, TokenScale] = {}
         self._created = int(time.time())
 
     @property
     def ready(self) -> bool:
-        return any(model.serving for model in self.models.values())
+        return any(model.serving or model.holds for model in self.models.values())
 
     def apply(self, table: Table) -> None:
-        self._table = table
+        self.table = table
         wanted = {entry.url: entry for entry in table.replicas}
         for url, backend in list(self.backends.items()):
             if url not in wanted or wanted[url].id != backend.entry.id:
@@ -110,6 +80,19 @@ class Fleet:
             log.warning("%s %s", backend.entry.id, problem)
             backend.problem = problem
             self._rebuild()
+
+    def mark_stalled(self, backend: Backend, is_stalled: bool) -> None:
+        if backend.is_stalled != is_stalled:
+            log.warning(
+                "%s makes %s", backend.entry.id, "no progress" if is_stalled else "progress"
+            )
+            backend.is_stalled = is_stalled
+            self._rebuild()
+
+    def has_others(self, backend: Backend) -> bool:
+        """Whether its requests would be better off elsewhere."""
+        others = (b for b in self.backends.values() if b is not backend and b.base == backend.base)
+        return any(not other.objection and not other.is_stalled for other in others)
 
     def find(self, name: str | None) -> Model:
         if name is not None and (model := self.models.get(name)):
@@ -138,19 +121,28 @@ class Fleet:
             if isinstance(longest := backend.cards[0].get("max_model_len"), int):
                 backend.replica.longest_prompt = longest
             backend.replica.scale = self._scales.setdefault(base, TokenScale())
+            backend.replica.weights = backend.entry.weights or str(backend.cards[0].get("root"))
             for card in backend.cards:
                 if card["id"] not in models:
                     models[card["id"]] = self._model(card, base)
-                if backend.problem:
-                    models[card["id"]].problems.append(f"{backend.entry.id} {backend.problem}")
+                if why := backend.objection:
+                    models[card["id"]].problems.append(f"{backend.entry.id} {why}")
                 else:
                     models[card["id"]].serving.append(backend.replica)
-        for entry in self._table.models:
-            if entry.name not in models:
-                models[entry.name] = self._model({"id": entry.name}, entry.name)
-            if entry.reason:
-                models[entry.name].problems.append(entry.reason)
+        for model in models.values():
+            moving = [r for r in model.serving if not self.backends[r.url].is_stalled]
+            model.serving = moving or model.serving  # a stall may be a long step
+        arriving = {b.entry.model for b in self.backends.values() if b.problem == UNCHECKED}
+        for entry in self.table.models:
+            for name in (entry.name, *entry.adapters):
+                if name not in models:
+                    parent = None if name == entry.name else entry.name
+                    models[name] = self._model({"id": name, "parent": parent}, entry.name)
+                models[name].holds = entry.hold or entry.name in arriving
+                if entry.reason:
+                    models[name].problems.append(entry.reason)
         self.models = models
+        self.changed.set()
         self.on_change()
 
     def _model(self, card: Card, base: str) -> Model:
@@ -162,8 +154,8 @@ class Fleet:
         return Model(card["id"], base, card, self._policy(base))
 
     def _policy(self, base: str) -> Policy:
-        own = next((entry.policy for entry in self._table.models if entry.name == base), None)
-        key = base, own or self._table.routing.policy
+        own = next((entry.policy for entry in self.table.models if entry.name == base), None)
+        key = base, own or self.table.routing.policy
         if key not in self._policies:
             try:
                 self._policies[key] = load_policy(key[1])

@@ -127,7 +127,7 @@ class Metrics:
         in_flight = self._admission.in_flight()
         for backend in self._fleet.backends.values():
             labels = [backend.base, backend.entry.id]
-            up.add_metric(labels, backend.problem is None)
+            up.add_metric(labels, backend.state == "serving")
             own.add_metric(labels, in_flight[backend.replica])
             load.add_metric(labels, backend.replica.requests)
         peers = gauge("peers", "Gateways that this one is linked to.")

@@ -1,5 +1,6 @@
 """Everything that the gateway answers itself."""
 
+import time
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -52,6 +53,8 @@ def _open_route(gateway: "Gateway", path: str) -> web.Response:
     if path == "/metrics":
         page = generate_latest(gateway.metrics.registry)
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    if path != "/livez":
+        gateway.probed_at = time.monotonic()
     if path == "/livez" or gateway.ready:
         return web.Response()
     return _not_ready(gateway).response()

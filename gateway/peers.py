@@ -155,7 +155,7 @@ class Peers:
         self._flush()  # what is batched is already part of `running`
         self.links[link.peer] = link
         self._links_changed()
-        opening = [*self._router.running(), self._waiting()]
+        opening = [*self._router.running(time.monotonic()), self._waiting()]
         if self._needs_snapshot and hello.uptime > min(1.0, time.monotonic() - self._started):
             self._needs_snapshot = False
             opening.append(WantSnapshot())

@@ -12,7 +12,9 @@ from aiohttp import HttpVersion11, web
 
 from . import headers
 from .client_connection import ClientConnection
-from .events import EventSplitter
+from .events import ABORTED, ERROR_EVENT, EventSplitter, whole_events_end
+from .resume.splice import Splice
+from .resume.transcript import PACK_BYTES, Transcript
 from .upstream import Head, UpstreamConnection
 
 # An answer up to this size is sent only once it is whole, so that a failure can still be retried.
@@ -23,6 +25,7 @@ _LAST_EVENT = re.compile(
     rb"|event: ?(?:message_stop|error|response\.(?:completed|failed|incomplete)))[\r\n]"
 )
 _USAGE_BYTES = 1024
+_MAX_DOUBTFUL_BYTES = 64 * 1024
 
 
 class Relayed(web.StreamResponse):
@@ -42,12 +45,13 @@ KEPT_ALIVE, CLOSED = Relayed(True), Relayed(False)
 
 
 class Relay:
-    """One client's answer. Until it is `committed`, another attempt may start it afresh."""
+    """One client's answer. Until it is `committed`, another attempt may start it afresh. After
+    that, another attempt can only add events to a stream."""
 
     __slots__ = (
         *("_before_last", "_chunked", "_client", "_done", "_events", "_head", "_held", "_last"),
         *("_on_first", "_own_headers", "_transport", "_unframed", "_upstream", "_version"),
-        *("committed", "keep_alive", "status", "writes"),
+        *("_splice", "committed", "doubtful", "keep_alive", "status", "transcript", "writes"),
     )
 
     def __init__(self, request: web.BaseRequest, client: ClientConnection, closing: bool) -> None:
@@ -57,6 +61,10 @@ class Relay:
         self.keep_alive = request.keep_alive and not closing
         self.status = 0
         self.writes = 0
+        self.transcript: Transcript | None = None
+        # A dying vLLM sends errors of its own. They are held until we know whether it lives.
+        self.doubtful: bytes | None = None
+        self._events: EventSplitter | None = None
         self._client = client
         self._transport = client.transport
         self._version = request.version
@@ -69,12 +77,15 @@ class Relay:
         request: list[bytes],
         own_headers: bytes,
         on_first: Callable[[], None],
+        splice: Splice | None,
     ) -> asyncio.Future[bool]:
         """The future says whether the answer came whole."""
         self._done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._own_headers = own_headers
         self._on_first = on_first
-        self._events: EventSplitter | None = None
+        self._splice = splice
+        self._events = EventSplitter() if self.committed else None
+        self.doubtful = None
         self._held: list[bytes] | None = None
         self._unframed = False
         self._upstream = upstream
@@ -91,6 +102,20 @@ class Relay:
             self._upstream = None
         del self._on_first  # it refers back to our owner
 
+    @property
+    def is_paused(self) -> bool:
+        return self._client.writing_paused
+
+    @property
+    def can_add_events(self) -> bool:
+        return self.status == 200 and self._events is not None and not self._events.torn
+
+    def leave(self) -> None:
+        """Ends the attempt as if the replica had failed."""
+        if self._upstream:
+            self._upstream.abort()
+        self._end(False)
+
     def pause(self) -> None:
         if self._upstream and not self._upstream.transport.is_closing():
             self._upstream.transport.pause_reading()
@@ -100,6 +125,11 @@ class Relay:
             self._upstream.transport.resume_reading()
 
     def on_head(self, head: Head) -> None:
+        if self.committed:
+            if head.status != 200 or not head.is_event_stream:
+                self.doubtful = b""
+                self.leave()
+            return
         self.status = status = head.status
         self._unframed = head.length is None and not head.chunked
         own, passed = self._own_headers, head.headers
@@ -135,41 +165,78 @@ class Relay:
     def on_data(self, data: bytes, last: bool) -> None:
         if last:
             self._upstream = None  # it is back in its pool, and not ours to pause
+        if self._done.done():
+            return
         if self._events is not None:
             if data:
                 data = self._events.feed(data)
             if last:
                 data += self._events.rest()
+            if self._splice or self.doubtful is not None or ERROR_EVENT in data or ABORTED in data:
+                self._on_unusual_events(data, last)
+                return
         elif self._held is not None:
             self._held.append(data)
             if last:
-                self.committed = True
                 self._last = b"".join(self._held)
-                self._write(self._head + self._last)
-                self._end(True)
+                if self.status >= 500:
+                    self.doubtful = self._last
+                elif ABORTED not in self._last[-_USAGE_BYTES:]:
+                    self.finish(self._last)
+                self._end(self.committed)
             return
-        if data:
-            self._before_last, self._last = self._last, data
-            if self._chunked:
-                data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
-            self._write(data)
-            self.writes += 1
-            if self.writes == 1:
-                self._on_first()
-        elif last and self._chunked:
-            self._write(b"0\r\n\r\n")
+        self._pass(data, last)
         if last:
             self._end(True)
 
+    def finish(self, rest: bytes) -> None:
+        if self.committed:
+            self._pass(rest, True)
+        else:
+            self.committed = True
+            self._write(self._head + rest)
+
+    def _on_unusual_events(self, data: bytes, last: bool) -> None:
+        if is_aborted := (at := data.find(ABORTED)) >= 0:
+            data = data[: whole_events_end(data[:at])]
+        if self.doubtful is not None:
+            data, self.doubtful = b"", self.doubtful + data
+        elif (start := data.find(ERROR_EVENT)) >= 0:
+            data, self.doubtful = data[:start], data[start:]
+        if self.doubtful and len(self.doubtful) > _MAX_DOUBTFUL_BYTES:  # so it has not died
+            data, self.doubtful = data + self.doubtful, None
+        splice = self._splice
+        if splice:
+            data = splice.feed(data)
+        is_aborted |= bool(splice and splice.has_diverged)
+        whole = bool(splice and splice.has_ended) or (last and not (self.doubtful or is_aborted))
+        self._pass(data, whole)
+        if whole or last or is_aborted:
+            self._end(whole)
+
+    def _pass(self, data: bytes, last: bool) -> None:
+        if data:
+            if self._chunked:
+                data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
+            self._pass_chunk(data)
+            if self.writes == 1 and not self._done.done():
+                self._on_first()
+        elif last and self._chunked:
+            self._write(b"0\r\n\r\n")
+
     def lane(self) -> Callable[[bytes], None] | None:
         is_open = self._chunked and self.writes and self._events and self._events.is_between_events
-        return self._pass_chunk if is_open else None
+        return self._pass_chunk if is_open and not self._splice and not self.doubtful else None
 
     def _pass_chunk(self, chunk: bytes) -> None:
         self._before_last, self._last = self._last, chunk
         self.writes += 1
         if not self._transport.is_closing():
             self._transport.write(chunk)
+        if transcript := self.transcript:
+            transcript.recent += chunk
+            if len(transcript.recent) > PACK_BYTES:
+                transcript.pack()
 
     def on_close(self) -> None:
         self._upstream = None
@@ -191,10 +258,8 @@ class Relay:
         if self._events is None or self._events.torn:
             self.keep_alive = False
             self._transport.abort()
-        elif self._chunked:
-            self._write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(error_event), error_event))
         else:
-            self._write(error_event)
+            self.finish(error_event)
 
     def tail(self) -> bytes:
         """The answer's end, where `usage` stands."""

@@ -22,7 +22,7 @@ from .client_connection import ClientConnection, run_handlers_inline
 from .keys import Keys
 from .tasks import KeyedTasks
 
-DRAIN_SECONDS = 30.0
+_PROBED_WITHIN_SECONDS = 30.0
 
 Chore = Callable[[], Coroutine[Any, Any, None]]
 UpstreamKey = Callable[[ReplicaEntry], str | None]
@@ -55,6 +55,7 @@ async def serving(
         gateway.has_unsent_bytes = lambda: any(
             one.transport and one.transport.get_write_buffer_size() for one in http.connections
         )
+        gateway.stop_listening = server.close
         try:
             yield gateway
         finally:
@@ -80,17 +81,25 @@ def run(
 async def _until_signalled(
     listener: socket.socket, keys: Keys, upstream_key: UpstreamKey, source: TableSource
 ) -> None:
-    stop = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with serving(listener, keys, upstream_key, source) as gateway:
-        await stop.wait()
-        stop.clear()
-        gateway.draining = True
-        if gateway.running:
-            log.info("Finishing %d requests. Signal again to stop now.", gateway.running)
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while time.monotonic() < deadline and not stop.is_set():
-            if not gateway.running and not gateway.has_unsent_bytes():
-                break
-            await asyncio.sleep(0.05)
+        draining = asyncio.create_task(_drain(gateway, await signals.get() == signal.SIGTERM))
+        again = asyncio.create_task(signals.get())
+        await asyncio.wait([draining, again], return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _drain(gateway: Gateway, may_be_balanced: bool) -> None:
+    gateway.draining, started, limits = True, time.monotonic(), gateway.limits
+    if gateway.running:
+        log.info("Finishing %d requests. Signal again to stop now.", gateway.running)
+    is_watched = started - gateway.probed_at < _PROBED_WITHIN_SECONDS
+    if may_be_balanced and (is_watched or gateway.running):
+        await asyncio.sleep(limits.unready_seconds)  # a load balancer needs time to notice
+    gateway.stop_listening()
+    deadline = time.monotonic() + limits.drain_seconds
+    while time.monotonic() < deadline:
+        await asyncio.sleep(0.05)  # first, for a connection accepted just now
+        if not gateway.running and not gateway.has_unsent_bytes():
+            return

@@ -10,6 +10,8 @@ from typing import Protocol, cast
 import httptools
 from yarl import URL
 
+from .events import ABORTED, ERROR_EVENT
+
 CONNECT_SECONDS = 3.0
 # Firewalls drop idle connections without a word, and a request sent on one would hang.
 _IDLE_SECONDS = 30.0
@@ -76,13 +78,13 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._pool.open.add(self)
 
     def data_received(self, data: bytes) -> None:
         # A token is nearly always one read, which is one chunk of whole events. It needs no parser.
         if self._lane and data[-4:] == b"\n\n\r\n":
             start = data.find(b"\r\n") + 2
-            if data[:start] == b"%x\r\n" % (len(data) - start - 2):
+            is_one_chunk = data[:start] == b"%x\r\n" % (len(data) - start - 2)
+            if is_one_chunk and data.find(ERROR_EVENT) < 0 and data.find(ABORTED) < 0:
                 self._pool.heard = True
                 self._lane(data)
                 return
@@ -178,7 +180,6 @@ class Pool:
         """`on_hang_up` is called when the other end closes an idle connection."""
         self._on_hang_up = on_hang_up
         self.idle: dict[UpstreamConnection, None] = {}
-        self.open: set[UpstreamConnection] = set()
         self.heard = False  # an answer has moved since this was last cleared
         self._url = url
         self._host = host or url.host
@@ -200,7 +201,6 @@ class Pool:
         self.idle[connection] = None
 
     def lose(self, connection: UpstreamConnection) -> None:
-        self.open.discard(connection)
         if connection in self.idle:
             del self.idle[connection]
             self._on_hang_up()
@@ -230,11 +230,6 @@ class Pool:
         for connection in [c for c in self.idle if c.idle_since <= oldest]:
             del self.idle[connection]
             connection.abort()
-
-    def break_all(self) -> None:
-        """Their requests see the replica fail."""
-        for connection in list(self.open):
-            connection.transport.abort()
 
     def close(self) -> None:
         """Requests under way finish."""

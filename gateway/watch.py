@@ -1,4 +1,4 @@
-"""Checks each replica: whether it is up, which names it serves, and what its metrics say."""
+"""Checks each replica: whether it is up and makes progress, its names, and its metrics."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,11 @@ from collections.abc import Callable
 import aiohttp
 import orjson
 
+from ..routing.engine_metrics import read_metrics
 from ..routing.router import Router
-from .engine_metrics import read_metrics
-from .fetch import fetch
-from .fleet import Backend, Card, Fleet
+from . import stalls
+from .backend import Backend, Card
+from .fleet import Fleet
 
 CHECK_SECONDS = 1.0
 _BUSY_RESTS = 2
@@ -25,7 +26,11 @@ _METRICS_SECONDS = 2.0
 _NO_METRICS_SECONDS = 30.0
 _TIMEOUT_SECONDS = 3.0
 _MISSES_TO_EJECT = 3  # a busy engine may miss one
-_MISSES_TO_GIVE_UP = 9  # on the requests that it holds
+_MISSES_TO_GIVE_UP = 9  # on those of its requests that cannot move
+_TRIALS: dict[str, dict[str, object]] = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hello"},
+}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -79,6 +84,7 @@ class Watcher:
                     await self._read_metrics(backend)
                 self._fleet.mark_up(backend, cards)
                 misses = 0
+                await self._check_progress(backend)
             except _Unwell as problem:
                 self._fleet.mark_down(backend, str(problem))
             except OSError as error:
@@ -87,8 +93,11 @@ class Watcher:
                 problem_text, gone = describe_failure(error)
                 if gone or backend.problem or misses >= _MISSES_TO_EJECT:
                     self._fleet.mark_down(backend, problem_text, cache_lost=gone)
-                if misses >= _MISSES_TO_GIVE_UP and isinstance(error, TimeoutError):
-                    backend.pool.break_all()
+                if misses >= _MISSES_TO_EJECT and not gone:
+                    has_others = self._fleet.has_others(backend)
+                    for waiter in list(backend.waiters):
+                        if misses >= _MISSES_TO_GIVE_UP or (has_others and waiter.can_move()):
+                            waiter.leave()
             backend.pool.prune()
             if backend.problem or urgent:
                 await asyncio.sleep(_RECHECK_SECONDS)
@@ -105,13 +114,42 @@ class Watcher:
             if backend.check_now.is_set() or not backend.pool.heard:
                 return
 
+    async def _check_progress(self, backend: Backend) -> None:
+        replica, now = backend.replica, time.monotonic()
+        quiet = stalls.quiet_seconds(replica, backend.waiters, now)
+        if quiet >= stalls.STALL_SECONDS and not replica.is_stalled:
+            await self._read_metrics(backend)  # the last reading may be seconds old
+            if replica.moved_at < now:
+                self._router.note_stall(replica, now)
+        self._fleet.mark_stalled(backend, replica.is_stalled)
+        if not replica.is_stalled:
+            return
+        has_others = self._fleet.has_others(backend)
+        has_counters = replica.reading.progress is not None
+        for waiter in list(backend.waiters):
+            if stalls.should_leave(waiter, quiet, has_counters, has_others):
+                waiter.leave()
+        if has_others and not replica.owned and await self._passes_trial(backend):
+            replica.moved_at = time.monotonic()
+
+    async def _passes_trial(self, backend: Backend) -> bool:
+        """Left without requests, a stalled replica could never show that it has recovered."""
+        with contextlib.suppress(OSError):
+            for path, fields in _TRIALS.items():
+                body = orjson.dumps({"model": backend.base, **fields})
+                status, _ = await backend.ask(path, _TIMEOUT_SECONDS, body)
+                if not 400 <= status < 500:
+                    return status < 400
+            return True  # it takes neither kind, so only clients' requests can tell
+        return False
+
     async def _check_health(self, backend: Backend) -> None:
-        status, _ = await self._get(backend, b"/health")
+        status, _ = await backend.ask("/health", _TIMEOUT_SECONDS)
         if status >= 500:  # a server without this route is judged by its list of models
             raise _Unwell(f"answers {status} on /health")
 
     async def _read_cards(self, backend: Backend) -> list[Card]:
-        status, page = await self._get(backend, b"/v1/models")
+        status, page = await backend.ask("/v1/models", _TIMEOUT_SECONDS)
         if status in (401, 403):
             raise _Unwell("does not accept our key; see WARMGATE_UPSTREAM_KEYS")
         with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -127,7 +165,7 @@ class Watcher:
         replica.owned_peak = replica.owned
         status, page = 0, b""
         with contextlib.suppress(OSError):
-            status, page = await self._get(backend, b"/metrics")
+            status, page = await backend.ask("/metrics", _TIMEOUT_SECONDS)
         if status != 200:
             pause = _NO_METRICS_SECONDS if status == 404 else 0
             replica.read_at, replica.unowned = time.monotonic() + pause, 0
@@ -135,7 +173,3 @@ class Watcher:
             reading = read_metrics(page.decode(errors="replace"), replica.owned_peak)
             self._router.take_reading(replica, reading, time.monotonic())
         self._on_reading()
-
-    async def _get(self, backend: Backend, path: bytes) -> tuple[int, bytes]:
-        request = b"GET %b%b HTTP/1.1\r\n%b\r\n" % (backend.raw_prefix, path, backend.raw_headers)
-        return await fetch(backend.checks, request, _TIMEOUT_SECONDS)

@@ -68,7 +68,20 @@ class Cached(_Message, tag=6):
     sizes: Sizes
 
 
-Message = Began | FirstToken | Ended | Waiting | Read | WantSnapshot | Cached
+class Stalled(_Message, tag=7):
+    replica: str
+
+
+class Struck(_Message, tag=8):
+    """A replica failed while it had this body. A weight of 0: the body has since been answered."""
+
+    digest: int
+    replica: str
+    weight: Size
+    seconds_ago: float
+
+
+Message = Began | FirstToken | Ended | Waiting | Read | WantSnapshot | Cached | Stalled | Struck
 
 encode_batch = msgspec.msgpack.Encoder().encode
 decode_batch = msgspec.msgpack.Decoder(list[Message]).decode

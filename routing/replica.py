@@ -1,13 +1,17 @@
 """What is known of one replica: its cache, and its load from all gateways together."""
 
+from collections import deque
+
 from msgspec import Struct
 
 from .cache_index import CacheIndex
 from .prefill import PrefillQueue
 from .prompt import Prompt
+from .table import Figures
 
 # For an engine that does not report its cache. It sizes the index, and never makes a replica full.
 ASSUMED_CACHE_TOKENS = 1_000_000
+_RECENT_READINGS = 15  # about half a minute
 
 
 class TokenScale:
@@ -35,6 +39,11 @@ class Reading(Struct, frozen=True, array_like=True):
     started: float = 0.0  # changes when the engine restarts; 0: not reported
     prompt_tokens: float = 0.0  # a total, so it falls when the engine restarts
     unowned: int = 0  # requests at the engine that no gateway accounts for
+    progress: float | None = None  # changes with every step of the engine; None: not reported
+    cache_queries: float = 0.0  # this and the next three are totals
+    cache_hits: float = 0.0
+    first_tokens: float = 0.0
+    first_token_seconds: float = 0.0
 
 
 class Flight:
@@ -86,6 +95,10 @@ class Replica:
         self.prefill = PrefillQueue()
         self.reading = Reading()
         self.read_at = float("-inf")
+        self.weights = ""
+        self.moved_at = float("-inf")  # when it last showed progress
+        self.stalled_at = float("-inf")  # when some gateway last found that it makes none
+        self._recent: deque[tuple[float, Reading]] = deque(maxlen=_RECENT_READINGS)
         self.era = 0  # counts the times that its cache was lost
         self._read_while_busy = False
         self.owned = 0
@@ -98,6 +111,22 @@ class Replica:
     @property
     def requests(self) -> int:
         return self.owned + self.unowned
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.stalled_at > self.moved_at
+
+    def figures(self) -> Figures:
+        if len(self._recent) < 2:
+            return Figures(self.requests)
+        (began, old), (ended, new) = self._recent[0], self._recent[-1]
+        queries, firsts = new.cache_queries - old.cache_queries, new.first_tokens - old.first_tokens
+        return Figures(
+            self.requests,
+            max(0.0, new.prompt_tokens - old.prompt_tokens) / max(ended - began, 1.0),
+            (new.cache_hits - old.cache_hits) / queries if queries > 0 else None,
+            (new.first_token_seconds - old.first_token_seconds) / firsts if firsts > 0 else None,
+        )
 
     def has_room(self, prompt: Prompt) -> bool:
         requests = self.owned + self.unowned
@@ -159,6 +188,11 @@ class Replica:
         fell = reading.prompt_tokens < before.prompt_tokens / 2
         if fell or (before.started and reading.started != before.started):
             self.forget()
+            self._recent.clear()
+            self.moved_at = now
+        if reading.progress != before.progress:
+            self.moved_at = now
+        self._recent.append((now, reading))
         # An engine's gauges lag, so only load that is there twice in a row counts.
         self.unowned = min(before.unowned, reading.unowned)
         self.reading, self.read_at, self._read_while_busy = reading, now, self.owned > 0

@@ -7,10 +7,11 @@ dispatched it. That is why many gateways decide as one would.
 from collections.abc import Callable, Iterator, Sequence
 
 from .forks import Forks
-from .peer_messages import Began, Cached, Ended, FirstToken, Message, Read, Waiting
+from .peer_messages import Began, Cached, Ended, FirstToken, Message, Read, Stalled, Struck, Waiting
 from .policy import Candidate, Policy, Request
 from .prompt import Prompt
 from .replica import Flight, Reading, Replica
+from .strikes import Strike, Strikes
 
 _SNAPSHOT_SLICE = 1024
 
@@ -22,6 +23,7 @@ class Router:
         self.is_cut_off = False  # from some peer
         self.flights: dict[int, Flight] = {}  # this gateway's own
         self._peer_flights: dict[str, dict[int, Flight]] = {}
+        self.strikes = Strikes()
         self._count = 0
         self._forks = Forks()
 
@@ -85,6 +87,17 @@ class Router:
         if self.publish:
             self.publish(Read(replica.url, reading))
 
+    def note_stall(self, replica: Replica, now: float) -> None:
+        self._tell_all(Stalled(replica.url), now)
+
+    def strike(self, digest: int, replica: Replica, weight: int, now: float) -> None:
+        self._tell_all(Struck(digest, replica.url, weight, 0.0), now)
+
+    def _tell_all(self, message: Stalled | Struck, now: float) -> None:
+        self.hear("", message, now)
+        if self.publish:
+            self.publish(message)
+
     def hear(self, peer: str, message: Message, now: float) -> None:
         """Messages on replicas or requests that we do not know are dropped: tables can differ."""
         flights = self._peer_flights.setdefault(peer, {})
@@ -117,6 +130,12 @@ class Router:
                 replica = self.replicas[message.replica]
                 replica.index.add_older(zip(message.hashes, message.sizes, strict=False))
                 replica.trim()
+            case Stalled() if message.replica in self.replicas:
+                self.replicas[message.replica].stalled_at = now
+            case Struck(digest, url, weight, seconds_ago) if weight:
+                self.strikes.add(digest, Strike(url, weight, now - seconds_ago))
+            case Struck():
+                self.strikes.clear(message.digest)
 
     def drop_peer(self, peer: str, now: float) -> None:
         """Its load and its claims go. What its requests left in the caches stays."""
@@ -125,8 +144,11 @@ class Router:
         for replica in self.replicas.values():
             replica.claims.pop(peer, None)
 
-    def running(self) -> Iterator[Message]:
-        """Our own requests, for a peer that has just connected."""
+    def running(self, now: float) -> Iterator[Message]:
+        """Our own requests and all strikes, for a peer that has just connected."""
+        for digest, strikes in self.strikes.by_body.items():
+            for strike in strikes:
+                yield Struck(digest, strike.replica, strike.weight, now - strike.at)
         for flight in self.flights.values():
             yield _began(flight)
             if flight.computed:

@@ -3,7 +3,7 @@
 Readers ignore fields that they do not know, so a new field needs no new protocol name.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -15,6 +15,7 @@ MIB = 2**20
 
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Standing = Literal["new", "serving", "suspect", "draining"]  # of a replica, with one gateway
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
@@ -27,6 +28,9 @@ class Limits(Struct, frozen=True):
     buffered_bytes: Count = 1024 * MIB
     queue_requests: Annotated[int, Meta(ge=0)] = 1024
     queue_seconds: Seconds = 60.0
+    start_seconds: Seconds = 600.0
+    drain_seconds: Seconds = 120.0
+    unready_seconds: Annotated[float, Meta(ge=0, le=86400)] = 3.0
 
 
 class GatewaySettings(Struct, frozen=True):
@@ -34,6 +38,7 @@ class GatewaySettings(Struct, frozen=True):
     port: Port = 8000
     cors_origins: tuple[str, ...] = ()
     access_log: str | None = None
+    resume: bool = True
     limits: Limits = field(default_factory=Limits)
 
 
@@ -46,12 +51,17 @@ class ReplicaEntry(Struct, frozen=True):
     url: str
     max_requests: int = DEFAULT_MAX_REQUESTS
     host: str | None = None  # the DNS name behind `url`, for the Host header and for TLS
+    model: str = ""
+    weights: str = ""  # a stream goes on only where this is the same
+    draining: bool = False  # it finishes its requests, and gets no new one
 
 
 class ModelEntry(Struct, frozen=True):
     name: str
     reason: str = ""  # why no replica serves it
     policy: str | None = None
+    hold: bool = False  # while no replica serves it, requests wait: it is asleep or being rolled
+    adapters: tuple[str, ...] = ()
 
 
 class Table(Struct, frozen=True):
@@ -62,9 +72,31 @@ class Table(Struct, frozen=True):
     peers: tuple[str, ...] = ()
 
 
+class Figures(Struct, frozen=True):
+    """One replica's load now, and what its engine has counted in the last half minute."""
+
+    requests: int = 0  # from all gateways
+    prompt_tokens_per_second: float = 0.0
+    hit_rate: float | None = None
+    first_token_seconds: float | None = None
+
+
+class ReplicaReport(Struct, frozen=True):
+    state: Standing
+    own: int  # this gateway's requests
+    figures: Figures
+
+
+class ModelReport(Struct, frozen=True):
+    queued: int
+    arrivals: int  # a total, which shows requests too short to be seen running
+
+
 class GatewayReport(Struct, frozen=True):
     host: str
     port: int
     pid: int
     ready: bool
-    serving: tuple[str, ...]  # ids of the replicas that it can reach
+    peers: int = 0
+    replicas: dict[str, ReplicaReport] = {}  # by URL
+    models: dict[str, ModelReport] = {}

@@ -18,13 +18,13 @@ with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
     from tests.support.wire import read_answer
     from warmgate.engine.config_file import load_config
     from warmgate.engine.typed_yaml import FileError
-    from warmgate.gateway.engine_metrics import read_metrics
     from warmgate.gateway.errors import Refusal
     from warmgate.gateway.events import EventSplitter
     from warmgate.gateway.headers import tolerate
     from warmgate.gateway.routes import FORWARDED
     from warmgate.gateway.summary import summarize
     from warmgate.routing import peer_messages as peer
+    from warmgate.routing.engine_metrics import read_metrics
     from warmgate.routing.replica import Reading, Replica
     from warmgate.routing.router import Router
 

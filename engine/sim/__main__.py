@@ -2,9 +2,12 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
+import signal
 import socket
 import sys
+import threading
 import time
 
 import uvloop
@@ -40,7 +43,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _meet_other_ranks(args: argparse.Namespace) -> list[socket.socket]:
-    """As in vLLM, rank 0 starts only once all have come, and does not notice one leave."""
+    """As in vLLM, rank 0 starts only once all have come, and its /health misses one that leaves."""
     master = args.master_addr, args.master_port
     if not args.headless:
         family = socket.AF_INET6 if ":" in args.master_addr else socket.AF_INET
@@ -52,11 +55,41 @@ def _meet_other_ranks(args: argparse.Namespace) -> list[socket.socket]:
         except OSError:
             time.sleep(0.05)
             continue
-        link.recv(1)
+        with contextlib.suppress(OSError):
+            while link.recv(1):
+                link.send(b".")
         sys.exit("Rank 0 has gone.")
 
 
-async def _serve(args: argparse.Namespace) -> None:
+class _Faults:
+    """The engine stands still while another rank is silent, and between two SIGUSR1."""
+
+    def __init__(self, ranks: list[socket.socket]) -> None:
+        self._ranks = ranks
+        self._is_toggled = False
+        self._asked_at: float | None = None
+        signal.signal(signal.SIGUSR1, self._toggle)
+        if ranks:
+            threading.Thread(target=self._keep_in_step, daemon=True).start()
+
+    def is_frozen(self) -> bool:
+        asked_at = self._asked_at
+        return self._is_toggled or (asked_at is not None and time.monotonic() - asked_at > 0.2)
+
+    def _toggle(self, *_: object) -> None:
+        self._is_toggled = not self._is_toggled
+
+    def _keep_in_step(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._asked_at = time.monotonic()
+                if not all(rank.send(b".") and rank.recv(1) for rank in self._ranks):
+                    return
+                self._asked_at = None
+                time.sleep(0.1)
+
+
+async def _serve(args: argparse.Namespace, faults: _Faults) -> None:
     hardware = Hardware(
         block_tokens=args.block_size,
         cache_tokens=args.sim_cache_tokens,
@@ -64,6 +97,7 @@ async def _serve(args: argparse.Namespace) -> None:
         prefill_tokens_per_second=args.sim_prefill_speed,
     )
     engine = Engine(hardware, args.max_model_len or min(262_144, hardware.cache_tokens))
+    engine.is_frozen = faults.is_frozen
     adapters = [
         json.loads(module)["name"] if module.startswith("{") else module.partition("=")[0]
         for module in args.lora_modules
@@ -81,4 +115,4 @@ if __name__ == "__main__":
     arguments = _parse()
     print(f"Starting with: {' '.join(sys.argv[1:])}", flush=True)
     other_ranks = _meet_other_ranks(arguments) if arguments.nnodes > 1 else []
-    uvloop.run(_serve(arguments))
+    uvloop.run(_serve(arguments, _Faults(other_ranks)))

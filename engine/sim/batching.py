@@ -66,7 +66,10 @@ class Batcher:
 
     @property
     def usage(self) -> float:
-        return (len(self._pinned) + self._private) / self.capacity
+        # As in vLLM, it grows with each chunk of a prefill.
+        to_come = self._prefilling.prefill_left if self._prefilling else 0
+        blocks = len(self._pinned) + self._private - to_come // self.hardware.block_tokens
+        return max(0, blocks) / self.capacity
 
     def submit(self, job: Job, now: float) -> None:
         self.advance(now)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 
 from . import text
@@ -22,6 +22,8 @@ class Engine:
     def __init__(self, hardware: Hardware, max_length: int) -> None:
         self.batcher = Batcher(hardware)
         self.max_length = max_length
+        self.first_tokens, self.first_token_seconds = 0, 0.0
+        self.is_frozen: Callable[[], bool] = lambda: False  # its routes answer all the same
         self._work = asyncio.Event()
 
     async def run(self) -> None:
@@ -30,7 +32,13 @@ class Engine:
             self._work.clear()
             while self.batcher.is_busy:
                 await asyncio.sleep(max(0.001, self.batcher.step_ends - time.monotonic()))
+                await self._thaw()
                 self.batcher.advance(time.monotonic())
+
+    async def _thaw(self) -> None:
+        while self.is_frozen():
+            await asyncio.sleep(0.05)
+            self.batcher.step_ends = time.monotonic()
 
     def plan(
         self,
@@ -60,7 +68,8 @@ class Engine:
 
     async def produce(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[Choice, str], None]:
         """Closing it aborts what is left."""
-        progress = asyncio.Event()
+        progress, arrived = asyncio.Event(), time.monotonic()
+        await self._thaw()
         for choice in choices:
             choice.job.on_tokens = lambda *_: progress.set()
             self.batcher.submit(choice.job, time.monotonic())
@@ -71,6 +80,9 @@ class Engine:
                 progress.clear()
                 for choice in choices:
                     while (start := choice.sent) < choice.job.produced:
+                        if not start:
+                            self.first_tokens += 1
+                            self.first_token_seconds += time.monotonic() - arrived
                         size = self.batcher.hardware.report_every if start else 1
                         choice.sent = min(start + size, choice.job.produced)
                         yield choice, "".join(choice.pieces[start : choice.sent])

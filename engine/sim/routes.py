@@ -103,6 +103,12 @@ class Routes:
         for name, value in figures.items():
             kind = "counter" if name.endswith("_total") else "gauge"
             lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{name}{{{labels}}} {float(value)}"]
+        first = "vllm:time_to_first_token_seconds"
+        lines += [
+            f"# TYPE {first} summary",
+            f"{first}_count{{{labels}}} {float(self._engine.first_tokens)}",
+            f"{first}_sum{{{labels}}} {self._engine.first_token_seconds}",
+        ]
         cache = f'block_size="{batcher.hardware.block_tokens}",num_gpu_blocks="{batcher.capacity}"'
         lines += ["# TYPE vllm:cache_config_info gauge", f"vllm:cache_config_info{{{cache}}} 1.0\n"]
         return web.Response(text="\n".join(lines))
@@ -110,7 +116,10 @@ class Routes:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body, is_chat = await self._read(request), "chat" in request.path
         prompts = [text.render_chat(body)] if is_chat else text.prompts(body["prompt"])
-        limits = body.get("max_completion_tokens"), body.get("max_tokens"), _DEFAULT_MAX_TOKENS
+        usual = _DEFAULT_MAX_TOKENS
+        if body.get("continue_final_message"):  # a message ends at that length, whoever began it
+            usual = max(1, usual - len(body["messages"][-1]["content"]) // text.TOKEN_BYTES)
+        limits = body.get("max_completion_tokens"), body.get("max_tokens"), usual
         count = next(limit for limit in limits if limit is not None)
         stop = body.get("stop") or []
         settings = (

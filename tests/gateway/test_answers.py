@@ -11,7 +11,6 @@ import pytest
 from tests.support.gateways import chat
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import free_port, require_program, until
-from warmgate.gateway import watch
 
 STREAM = event("é\u2028\x85😀") + b": ping\r\n\r\n" + event("b") + DONE
 UNFRAMED_HEAD = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
@@ -222,26 +221,3 @@ async def test_a_slow_reader_holds_back_its_own_stream_only(gateway, engine):
         assert len(sent) < count / 2
         assert await reply.read() == piece * count
     assert (await gateway.post()).status == 200
-
-
-async def test_a_request_that_kills_engines_is_not_offered_to_all(rig):
-    engines = [await rig.upstream() for _ in range(4)]
-    gateway = await rig.gateway(*engines, policy="round-robin")
-    for _ in engines:
-        await gateway.post()  # leaves a connection in the pool
-    for engine in engines:
-        engine.answer = lambda seen, engine=engine: engine.stop()
-    assert (await gateway.post()).error["code"] == "replica_failed"
-    assert sum(len(engine.seen) for engine in engines) == 4 + 2
-
-
-async def test_a_frozen_replicas_request_moves_on(rig, monkeypatch):
-    frozen, good = await rig.upstream(), await rig.upstream()
-    gateway = await rig.gateway(frozen, good, policy="round-robin")
-    monkeypatch.setattr(watch, "_TIMEOUT_SECONDS", 0.3)
-    monkeypatch.setattr(watch, "_MISSES_TO_GIVE_UP", 3)
-    frozen.holds()
-    request = gateway.later()
-    await until(lambda: frozen.seen)
-    monkeypatch.setattr(frozen, "_get", lambda target: b"")
-    assert (await request).headers["x-warmgate-replica"] == good.id

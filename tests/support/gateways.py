@@ -92,13 +92,13 @@ class Running:
 
 class Rig:
     def __init__(self, stack, session):
-        self._stack, self._session = stack, session
+        self.stack, self.session = stack, session
         self.gateways = []
 
     async def upstream(self, host="127.0.0.1", ssl=None, port=0, **options):
         upstream = Upstream(**options)
         upstream.port = port
-        self._stack.push_async_callback(upstream.stop)
+        self.stack.push_async_callback(upstream.stop)
         return await upstream.start(host, ssl)
 
     async def gateway(
@@ -121,7 +121,7 @@ class Rig:
         )
         urls = [parse_url(getattr(upstream, "url", upstream)) for upstream in upstreams]
         discovery = Discovery(table, urls, upstream_keys, list(map(parse_url, peers)), max_requests)
-        stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         inner = await stack.enter_async_context(
             serving(
                 listener, Keys(env or {}), discovery.key_for, lambda g, _: discovery.follow(g.apply)
@@ -129,7 +129,7 @@ class Rig:
         )
         backends = inner.fleet.backends
         await until(lambda: backends and not (wait and any(b.problem for b in backends.values())))
-        self.gateways.append(running := Running(inner, port, self._session, stack))
+        self.gateways.append(running := Running(inner, port, self.session, stack))
         stack.callback(self.gateways.remove, running)
         return running
 

@@ -56,7 +56,7 @@ class Upstream:
         self.key = key
         self.health = 200
         self.seen = []
-        self.scrapes = 0
+        self.scrapes = self.checks = 0
         self.port = 0
         self._connections = {}
 
@@ -120,4 +120,5 @@ class Upstream:
         if target.endswith("/metrics"):
             self.scrapes += 1
             return whole(status=404) if self.metrics is None else whole(self.metrics.encode())
+        self.checks += 1
         return whole(b"", self.health)

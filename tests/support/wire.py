@@ -41,7 +41,7 @@ def read_answer(pieces):
     upstream.connection_made(to_engine)
     request = SimpleNamespace(keep_alive=True, version=HttpVersion11)
     relay = Relay(request, SimpleNamespace(transport=to_client, writing_paused=False), False)
-    done = relay.start(upstream, [], b"", lambda: None)
+    done = relay.start(upstream, [], b"", lambda: None, None)
     for piece in pieces:
         if not to_engine.closed:
             upstream.data_received(piece)

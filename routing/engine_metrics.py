@@ -5,11 +5,13 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..routing.replica import Reading
+from .replica import Reading
 
 # The page is about 100 KB, and parsing all of it would hold the event loop for milliseconds.
 _WANTED = re.compile(
-    r"\n((?:vllm:(?:cache_config_info|num_requests_(?:running|waiting)|prompt_tokens_total)"
+    r"\n((?:vllm:(?:cache_config_info|num_requests_(?:running|waiting)|kv_cache_usage_perc"
+    r"|(?:(?:prompt|generation)_tokens|prefix_cache_(?:queries|hits))_total"
+    r"|time_to_first_token_seconds_(?:sum|count))"
     r"|process_start_time_seconds)[{ ].*)"
 )
 
@@ -30,12 +32,20 @@ def read_metrics(page: str, owned: int) -> Reading:
         except (ValueError, KeyError, IndexError, OverflowError):
             continue
     load = totals.get("vllm:num_requests_running", 0) + totals.get("vllm:num_requests_waiting", 0)
+    # Within a long prefill, only the cache's usage moves.
+    moving = ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc")
+    progress = sum(totals.get(f"vllm:{name}", 0.0) for name in moving)
     return Reading(
         cache_tokens=cache_tokens if 0 < cache_tokens < 2**53 else 0,
         caches_prefixes=caches_prefixes,
         started=totals.get("process_start_time_seconds", 0.0),
         prompt_tokens=totals.get("vllm:prompt_tokens_total", 0.0),
         unowned=max(0, int(load) - owned),
+        progress=progress if "vllm:generation_tokens_total" in totals else None,
+        cache_queries=totals.get("vllm:prefix_cache_queries_total", 0.0),
+        cache_hits=totals.get("vllm:prefix_cache_hits_total", 0.0),
+        first_tokens=totals.get("vllm:time_to_first_token_seconds_count", 0.0),
+        first_token_seconds=totals.get("vllm:time_to_first_token_seconds_sum", 0.0),
     )
 
 

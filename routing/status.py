@@ -1,6 +1,8 @@
-"""The document behind `warmgate status`."""
+"""The document behind `warmgate status` and the status page."""
 
 from msgspec import Struct
+
+from .table import Figures
 
 
 class NodeStatus(Struct):
@@ -12,6 +14,7 @@ class NodeStatus(Struct):
     cpus: float = 0
     gpus: int = 0
     gateway_pid: int | None = None
+    drained: bool = False
 
 
 class PartStatus(Struct):
@@ -20,6 +23,7 @@ class PartStatus(Struct):
     gpus: float = 0
     cards: tuple[str, ...] = ()
     actor_pid: int | None = None
+    ranks: int = 1
 
 
 class ReplicaStatus(Struct):
@@ -31,9 +35,19 @@ class ReplicaStatus(Struct):
     parts: list[PartStatus]
     restarts: int = 0
     last_failure: str = ""
+    figures: Figures = Figures()
+
+
+class ModelStatus(Struct):
+    name: str
+    state: str
+    reason: str
+    wanted: int  # replicas
+    queued: int
 
 
 class Status(Struct):
     nodes: list[NodeStatus]
     replicas: list[ReplicaStatus]
     warnings: list[str] = []
+    models: list[ModelStatus] = []

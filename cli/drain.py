@@ -1,0 +1,37 @@
+"""warmgate drain"""
+
+import argparse
+import json
+import time
+
+from .control_client import ask, follow_status
+from .failure import Failure
+
+_STUCK_SECONDS = 10.0
+
+
+def run(args: argparse.Namespace) -> None:
+    how = "undo" if args.undo else "leaving" if args.leaving else "drain"
+    names = json.loads(ask(args.controller, "POST", "/drain", node=args.node, how=how))
+    if args.undo:
+        print(f"{args.node} takes replicas again. Those that run elsewhere stay there.")
+        return
+    said, moved_at = "", time.monotonic()
+    for status in follow_status(args.controller):
+        here = [r for r in status.replicas if any(part.node in names for part in r.parts)]
+        if not here:
+            print(f"{args.node} holds no replica, and gets none. Its gateway serves on.")
+            return
+        if not any(node.drained for node in status.nodes if node.name in names):
+            raise Failure(f"The drain of {args.node} has been undone.")
+        if (line := "; ".join(f"{r.id} is {r.state}" for r in here)) != said:
+            print(f"Waiting: {(said := line)}.", flush=True)
+        own = [r for r in status.replicas if r.model in {one.model for one in here}]
+        stuck = [r for r in own if r.state != "ready" and not r.parts and r.reason]
+        if not stuck or any(r.state != "ready" for r in own if r not in stuck):
+            moved_at = time.monotonic()
+        elif time.monotonic() - moved_at > _STUCK_SECONDS:
+            raise Failure(
+                f"The last replica of {stuck[0].model} stays on {args.node}, and moves by itself "
+                f"once it can. {stuck[0].reason} To stop it anyway, pass --leaving."
+            )

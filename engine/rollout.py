@@ -1,0 +1,57 @@
+"""Which replicas of one model to start and which to retire, next.
+
+Scaling, a changed model and a drained node are one problem: replicas that should go, and a number
+that should serve.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class Member(Struct, frozen=True):
+    id: str
+    is_serving: bool = False
+    is_stale: bool = False  # it runs another version than the one wanted
+    is_drained: bool = False  # a node of it is
+    must_go: bool = False  # a node of it is about to leave
+    is_leaving: bool = False
+    lacks_room: bool = False
+    frees_room: bool = False  # without it, one that lacks room would have some
+    warmth: float = 0.0
+
+    @property
+    def is_old(self) -> bool:
+        return self.is_stale or self.is_drained
+
+
+class Step(Struct, frozen=True):
+    start: int = 0
+    retire: tuple[str, ...] = ()
+
+
+def decide(count: int, members: Sequence[Member]) -> Step:
+    """New before old, and one at a time. Without room, old before new."""
+    staying = [m for m in members if not m.is_leaving]
+    # The first to go come first.
+    staying.sort(key=lambda m: (m.is_serving, not m.lacks_room, not m.is_drained, m.warmth))
+    retire = [m for m in staying if m.must_go or (m.is_old and not m.is_serving)]
+    old = [m for m in staying if m.is_old and m not in retire]
+    fresh = [m for m in staying if not m.is_old and m not in retire]
+
+    def drop(group: list[Member], number: int) -> None:
+        retire.extend(group[: max(0, number)])
+        del group[: max(0, number)]
+
+    drop(fresh, len(fresh) - count)
+    drop(old, len(old) + sum(m.is_serving for m in fresh) - count)
+    pending = [m for m in fresh if not m.is_serving]
+    start = max(0, count - len(fresh) - len(old))
+    is_calm = not (start or retire or any(m.is_leaving for m in members))
+    if old and is_calm and not pending:
+        start = 1
+    elif old and is_calm and all(m.lacks_room for m in pending):
+        # A drain gives up a replica that has nowhere to go, but never a model's last.
+        others_serve = any(m.is_serving and not m.is_drained for m in staying)
+        retire += [m for m in old if m.frees_room or (m.is_drained and others_serve)][:1]
+    return Step(start, tuple(m.id for m in retire))

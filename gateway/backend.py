@@ -1,0 +1,76 @@
+"""The way to one replica."""
+
+import asyncio
+from typing import Any
+
+from yarl import URL
+
+from ..routing.replica import Replica
+from ..routing.table import ReplicaEntry, Standing
+from .fetch import fetch
+from .stalls import Waiter
+from .upstream import Pool
+
+Card = dict[str, Any]  # one entry of an engine's /v1/models
+
+UNCHECKED = "has not answered yet"
+_ALIVE_SECONDS = 2.0
+
+
+class Backend:
+    def __init__(self, entry: ReplicaEntry, key: str | None) -> None:
+        url = URL(entry.url)
+        self.entry = entry
+        self.replica = Replica(entry.id, entry.url, entry.max_requests)
+        self.pool = Pool(url, entry.host)
+        self.cards: list[Card] = []
+        self.base = ""  # its first model name
+        self.problem: str | None = UNCHECKED  # None while it answers its checks
+        self.is_stalled = False
+        self.waiters: set[Waiter] = set()  # our own requests there
+        self.last_suspect = 0  # the `id` of the last attempt that was sent on probation
+        self.crowded_at = float("-inf")  # when it last failed with several requests
+        self.check_now = asyncio.Event()
+        # Its connection is never idle for long, so a hang-up is the first sign of a death.
+        self.checks = Pool(url, entry.host, self.check_now.set)
+        named = url.with_host(entry.host) if entry.host else url
+        headers = {"Host": named.host_port_subcomponent or ""}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        self.raw_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()
+        self.raw_prefix = url.raw_path.rstrip("/").encode()
+        self.raw_id = entry.id.encode()
+
+    @property
+    def objection(self) -> str | None:
+        """Why it is out of rotation."""
+        return "is stopping" if self.entry.draining else self.problem
+
+    @property
+    def state(self) -> Standing:
+        if self.entry.draining:
+            return "draining"
+        if self.problem == UNCHECKED:
+            return "new"
+        return "suspect" if self.problem or self.is_stalled else "serving"
+
+    async def ask(self, path: str, seconds: float, body: bytes = b"") -> tuple[int, bytes]:
+        """A request of the gateway's own: a GET, or a POST of JSON. Raises OSError."""
+        head = b"%b%b HTTP/1.1\r\n%b" % (self.raw_prefix, path.encode(), self.raw_headers)
+        if not body:
+            return await fetch(self.checks, b"GET %b\r\n" % head, seconds)
+        head += b"Content-Type: application/json\r\nContent-Length: %d\r\n" % len(body)
+        return await fetch(self.checks, b"POST %b\r\n%b" % (head, body), seconds)
+
+    async def is_alive(self) -> bool | None:
+        """None if it is slow to say."""
+        try:
+            return (await self.ask("/health", _ALIVE_SECONDS))[0] < 500
+        except TimeoutError:
+            return None
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        self.pool.close()
+        self.checks.close()

@@ -1,0 +1,1 @@
+"""Carrying on a stream from another replica. Only `transcript` runs before a failure."""

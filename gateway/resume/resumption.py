@@ -1,0 +1,71 @@
+"""One broken stream: what its client has, and how a given replica is to go on from there."""
+
+import asyncio
+import json
+
+from .continuation import CHAT, Ask, continuation, last_word
+from .shapes import Answer, CannotResume, check_request
+from .splice import DONE, Splice
+from .transcript import Transcript, data_of
+
+# A body is parsed on the event loop here, and a longer one is no plain text anyway.
+MAX_BODY_BYTES = 8 * 2**20
+_MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError)
+
+
+class Resumption:
+    def __init__(self, path: str, body: list[bytes]) -> None:
+        """This and the methods raise CannotResume."""
+        self._is_chat = path == CHAT
+        self._answer = Answer()
+        self._splice: Splice | None = None
+        try:
+            self._request = json.loads(b"".join(body))
+            check_request(self._request, self._is_chat)
+            self._is_greedy: bool = self._request.get("temperature") == 0
+        except _MALFORMED:
+            raise CannotResume("the request has an unknown shape") from None
+
+    async def read(self, transcript: Transcript) -> None:
+        if not transcript.is_whole:
+            raise CannotResume("it is too long")
+        self._answer = Answer()
+        try:
+            for piece in transcript.pieces():
+                for data in data_of(piece):
+                    self._answer.read(data)
+                await asyncio.sleep(0)  # all of a replica's streams break at once
+        except _MALFORMED:
+            raise CannotResume("its events have an unknown shape") from None
+
+    def ending(self) -> bytes | None:
+        """What the client still lacks, if that needs no replica."""
+        answer, options = self._answer, self._request.get("stream_options") or {}
+        if answer.is_done:
+            return b""
+        lacks_usage = options.get("include_usage") and not answer.has_usage
+        return DONE if answer.finish_reason and not lacks_usage else None
+
+    def take_divergence(self) -> bool:
+        """Whether the last attempt ended because its engine did not write the last word again."""
+        splice, self._splice = self._splice, None
+        has_diverged = bool(splice and splice.has_diverged)
+        self._is_greedy &= not has_diverged
+        return has_diverged
+
+    async def next_request(self, ask: Ask) -> tuple[str, bytes, Splice] | bytes:
+        """A path and a body to send, or the stream's last events if nothing is left to write."""
+        request, answer = self._request, self._answer
+        # Only a greedy engine would write the same word again.
+        overlap = last_word(answer.text) if self._is_greedy and not answer.finish_reason else ""
+        try:
+            plan = await continuation(request, self._is_chat, answer.text, overlap, ask)
+            self._splice = splice = Splice(request, self._is_chat, answer, plan)
+        except _MALFORMED:
+            raise CannotResume("the other replica does not tokenize as vLLM does") from None
+        if answer.finish_reason:
+            # The token that ends an answer has no text, and counts.
+            return splice.ending(answer.finish_reason, answer.finish_reason == "stop")
+        if plan.tokens_left is not None and plan.tokens_left <= 0:
+            return splice.ending("length")
+        return plan.path, json.dumps(plan.request).encode(), splice

@@ -1,0 +1,47 @@
+"""The raw events that a client has been sent. They are read only if their replica fails."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PACK_BYTES = 16 * 1024
+# Events repeat nearly all of each other, so this is over 100,000 tokens.
+MAX_PACKED_BYTES = 2 * 2**20
+_MAX_RAW_BYTES = 64 * 2**20
+_DATA = re.compile(rb"^data: ?(.*?)\r?$", re.MULTILINE)
+# One for all: making a compressor costs more than using it.
+_COMPRESSOR = zstd.ZstdCompressor(level=1)
+
+
+def data_of(events: bytes) -> list[bytes]:
+    """Lines of HTTP's chunk framing, if any, fall between whole events and are passed over."""
+    return _DATA.findall(events)
+
+
+class Transcript:
+    __slots__ = ("_packed", "_packed_bytes", "_raw_bytes", "is_whole", "recent")
+
+    def __init__(self) -> None:
+        self.recent = bytearray()  # append whole events, and `pack` once past PACK_BYTES
+        self.is_whole = True
+        self._packed: list[bytes] = []
+        self._packed_bytes = self._raw_bytes = 0
+
+    def pack(self) -> None:
+        if self.is_whole:
+            self._packed.append(_COMPRESSOR.compress(self.recent, _COMPRESSOR.FLUSH_FRAME))
+            self._packed_bytes += len(self._packed[-1])
+            self._raw_bytes += len(self.recent)
+            if self._packed_bytes > MAX_PACKED_BYTES or self._raw_bytes > _MAX_RAW_BYTES:
+                self.is_whole = False
+                self._packed.clear()
+        self.recent.clear()
+
+    def pieces(self) -> Iterator[bytes]:
+        yield from map(zstd.decompress, self._packed)
+        yield bytes(self.recent)

@@ -1,0 +1,48 @@
+"""Whether a replica that has work makes progress, whatever its /health says.
+
+Progress is the whole engine's: any of its counters, any stream and any answer will do.
+"""
+
+from typing import Protocol
+
+from ..routing.replica import Replica
+
+# It gets no new request after this, while another replica can take them.
+STALL_SECONDS = 7.0
+# Its requests move elsewhere: first streams that flowed, then those that may be in a long prefill.
+MOVE_BEGUN_SECONDS = 20.0
+MOVE_WAITING_SECONDS = 45.0
+# Those that cannot move fail. By then a controller has replaced it, if there is one.
+GIVE_UP_SECONDS = 180.0
+
+
+class Waiter(Protocol):
+    """A request at a replica."""
+
+    quiet_since: float
+
+    @property
+    def has_begun(self) -> bool: ...
+
+    def look(self, now: float) -> bool:
+        """Whether tokens have come since the last look. Brings `quiet_since` up to date."""
+
+    def can_move(self) -> bool: ...
+    def leave(self) -> None: ...
+
+
+def quiet_seconds(replica: Replica, waiters: set[Waiter], now: float) -> float:
+    """For how long it has had work of ours, and shown no progress."""
+    if sum(waiter.look(now) for waiter in waiters):
+        replica.moved_at = now
+    # Without counters, a long answer that is not streamed looks just like a stall.
+    has_counters = replica.reading.progress is not None
+    since = [waiter.quiet_since for waiter in waiters if has_counters or waiter.has_begun]
+    return now - max(replica.moved_at, min(since)) if since else 0.0
+
+
+def should_leave(waiter: Waiter, quiet: float, has_counters: bool, has_others: bool) -> bool:
+    if has_counters and quiet >= GIVE_UP_SECONDS:
+        return True
+    patience = MOVE_BEGUN_SECONDS if waiter.has_begun else MOVE_WAITING_SECONDS
+    return has_others and quiet >= patience and waiter.can_move()

@@ -1,0 +1,253 @@
+"""A stream whose replica dies goes on from another. The engines are simulated, behind a wire that
+breaks where a test says."""
+
+import asyncio
+import contextlib
+import json
+import re
+
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support.gateways import chat
+from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
+from tests.support.waiting import until
+from warmgate.engine.sim import text
+from warmgate.engine.sim.batching import Hardware
+from warmgate.engine.sim.engine import Engine
+from warmgate.engine.sim.routes import Routes
+from warmgate.gateway.resume import transcript
+from warmgate.gateway.resume.continuation import Continuation
+from warmgate.gateway.resume.shapes import Answer
+from warmgate.gateway.resume.splice import Splice
+
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "code": 500}}\n\n'
+ABORT = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}\n\n'
+
+
+class Breaking:
+    """Replicas of one simulated engine. `cuts` says after how many events each stream breaks."""
+
+    def __init__(self, rig, url):
+        self.rig, self.url, self.cuts, self.upstreams = rig, url, [], []
+        self.farewell = b"data: {half"
+
+    async def gateway(self, count=2, **options):
+        self.upstreams = [await self.rig.upstream() for _ in range(count)]
+        for upstream in self.upstreams:
+            upstream.answer = lambda seen, upstream=upstream: self._answer(upstream, seen)
+        return await self.rig.gateway(*self.upstreams, **options)
+
+    @property
+    def generations(self):
+        return [s for u in self.upstreams for s in u.seen if "tokenize" not in s.target]
+
+    async def _answer(self, upstream, seen):
+        async with self.rig.session.post(self.url + seen.target, data=seen.body) as reply:
+            body = await reply.read()
+        if reply.content_type != "text/event-stream":
+            return seen.send(whole(body, reply.status))
+        events = re.findall(rb".*?\n\n", body, re.S)
+        cut = self.cuts.pop(0) if self.cuts else None
+        seen.send(STREAM_HEAD + b"".join(map(chunk, events[:cut])))
+        if cut is None:
+            return seen.send(END)
+        if self.farewell.endswith(DONE):
+            upstream.health = 503 if ENGINE_DEAD in self.farewell else 200
+            return seen.send(chunk(self.farewell) + END)
+        seen.send(chunk(self.farewell))
+        seen.writer.close()
+
+
+@pytest.fixture
+async def sim(rig):
+    engine = Engine(Hardware(step_seconds=1e-5), 100_000)
+    runner = web.AppRunner(Routes(engine, "m", [], False).app())
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    running = asyncio.create_task(engine.run())
+    yield Breaking(rig, f"http://127.0.0.1:{runner.addresses[0][1]}")
+    running.cancel()
+    await runner.cleanup()
+
+
+async def read(gateway, body):
+    """What the SDK makes of a stream, without the figures that depend on a replica's cache."""
+    client = gateway.sdk()
+    route = client.chat.completions if "messages" in body else client.completions
+    named = {key: body[key] for key in ("model", "messages", "prompt", "stream") if key in body}
+    pieces = [piece async for piece in await route.create(**named, extra_body=body)]
+    choices = [piece.choices[0] for piece in pieces if piece.choices]
+    deltas = [choice.delta for choice in choices] if "messages" in body else []
+    assert len({(piece.id, piece.created, piece.object) for piece in pieces}) == 1
+    return {
+        "text": "".join([d.content or "" for d in deltas] or [c.text for c in choices]),
+        "roles": [delta.role for delta in deltas if delta.role],
+        "ends": [choice.finish_reason for choice in choices if choice.finish_reason],
+        "usage": [p.usage.model_dump(exclude={"prompt_tokens_details"}) for p in pieces if p.usage],
+    }
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "body",
+    [
+        chat(max_tokens=5, **USAGE),
+        chat(max_completion_tokens=3, stream=True, tools=[{"type": "function"}]),
+        {"model": "m", "prompt": "Once", "max_tokens": 4, **USAGE},
+        {"model": "m", "prompt": [text.to_ids(b"Once is.")], "max_tokens": 3, **USAGE},
+    ],
+    ids=["chat", "tools", "completion", "token ids"],
+)
+async def test_wherever_it_breaks_the_client_gets_the_same(sim, body, temperature):
+    gateway, body = await sim.gateway(), body | {"temperature": temperature}
+    undisturbed = await read(gateway, body)
+    for cut in range(10):
+        sim.cuts = [cut]
+        assert await read(gateway, body) == undisturbed, cut
+    assert await gateway.metric("requests_total", outcome="ok") == 11
+
+
+async def test_the_default_length_holds_for_the_whole_answer(sim):
+    gateway, body = await sim.gateway(), {"model": "m", "prompt": "Once", **USAGE}
+    undisturbed, sim.cuts = await read(gateway, body), [5]
+    assert await read(gateway, body) == undisturbed
+
+
+async def test_a_long_stream_survives_three_deaths(sim):
+    gateway, body = await sim.gateway(), chat(max_tokens=600, temperature=0, **USAGE)
+    undisturbed, sim.cuts = await read(gateway, body), [250, 1, 200]
+    assert await read(gateway, body) == undisturbed
+    assert await gateway.metric("retries_total", reason="resumed") == 3
+
+
+@pytest.mark.parametrize("keeps_stop", [False, True])
+async def test_a_stop_that_spans_the_break_still_stops(sim, keeps_stop):
+    gateway, body = await sim.gateway(), chat(max_tokens=30, **USAGE)
+    words = (await read(gateway, body))["text"]
+    body |= {"stop": [words[22:30]], "include_stop_str_in_output": keeps_stop}
+    undisturbed = await read(gateway, body)
+    for cut in range(2, 9 if keeps_stop else 7):  # vLLM sends no part of a stop that it drops
+        sim.cuts = [cut]
+        assert await read(gateway, body) == undisturbed, cut
+
+
+async def test_a_template_that_rewrites_the_answer_is_bypassed(sim, monkeypatch):
+    def trimming(content):
+        return str(content).strip()
+
+    monkeypatch.setattr(text, "_text", trimming)
+    gateway, body = await sim.gateway(), chat(max_tokens=8, **USAGE)
+    undisturbed, sim.cuts = await read(gateway, body), [4]
+    assert await read(gateway, body) == undisturbed
+    assert "/v1/completions" in [seen.target for seen in sim.generations]
+    sim.cuts = [4]
+    with pytest.raises(openai.APIError, match="chat template"):
+        await read(gateway, body | {"tools": [{"type": "function"}]})
+
+
+async def test_an_engine_that_writes_another_last_word_is_asked_again(sim, monkeypatch):
+    gateway, body = await sim.gateway(), chat(max_tokens=8, temperature=0, **USAGE)
+    undisturbed, generate, calls = await read(gateway, body), text.generate, []
+
+    def fickle(prompt, count):
+        calls.append(prompt)
+        return [" ???"] * count if len(calls) == 2 else generate(prompt, count)
+
+    monkeypatch.setattr(text, "generate", fickle)
+    sim.cuts = [4]
+    assert await read(gateway, body) == undisturbed and len(calls) == 3
+
+
+@pytest.mark.parametrize("farewell", [ENGINE_DEAD + DONE, ABORT + DONE], ids=["error", "abort"])
+async def test_a_dying_engines_last_words_are_not_passed_on(sim, farewell):
+    gateway, body = await sim.gateway(), chat(max_tokens=8, **USAGE)
+    undisturbed, sim.cuts, sim.farewell = await read(gateway, body), [4], farewell
+    assert await read(gateway, body) == undisturbed
+
+
+async def test_a_living_engines_error_event_is_passed_on(gateway, engine):
+    @engine.answers
+    async def answer(seen):
+        seen.send(STREAM_HEAD + chunk(event("a")) + chunk(ENGINE_DEAD) + chunk(DONE) + END)
+
+    assert (await gateway.post(chat(stream=True))).body == event("a") + ENGINE_DEAD + DONE
+    assert len(engine.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"n": 2}, "`n`"),
+        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"logprobs": True}, "`logprobs`"),
+        ({"tool_choice": "required"}, "`tool_choice`"),
+        ({"tomorrows_field": 1}, "`tomorrows_field`"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "more than text"),
+    ],
+)
+async def test_other_requests_end_in_an_error_that_says_why(sim, fields, why):
+    gateway, sim.cuts = await sim.gateway(), [3]
+    with pytest.raises(openai.APIError, match=why):
+        await read(gateway, chat(stream=True) | fields)
+    assert len(sim.generations) == 1
+    sim.cuts = [0]  # before its first event, any request can be sent again
+    assert (await gateway.post(chat(stream=True) | fields)).body.endswith(DONE)
+
+
+@pytest.mark.parametrize("delta", [{"tool_calls": [{"index": 0}]}, {"reasoning": "Hm"}])
+async def test_tool_calls_and_reasoning_are_not_resumed(sim, delta):
+    gateway, sim.cuts = await sim.gateway(), [2]
+    sim.farewell = b"data: %b\n\n" % json.dumps({"choices": [{"delta": delta}]}).encode()
+    with pytest.raises(openai.APIError, match=next(iter(delta))):
+        await read(gateway, chat(stream=True))
+
+
+async def test_it_can_be_switched_off_and_what_is_kept_is_bounded(sim, monkeypatch):
+    gateway, sim.cuts = await sim.gateway(settings={"resume": False}), [3]
+    with pytest.raises(openai.APIError, match=r"gateway\.resume is off"):
+        await read(gateway, chat(stream=True))
+    monkeypatch.setattr(transcript, "MAX_PACKED_BYTES", 100)
+    gateway, sim.cuts = await sim.gateway(), [300]
+    with pytest.raises(openai.APIError, match="too long"):
+        await read(gateway, chat(stream=True, max_tokens=400))
+
+
+async def test_other_weights_do_not_finish_an_answer(sim):
+    await sim.gateway()
+    for number, upstream in enumerate(sim.upstreams):
+        upstream.cards = [{"id": "m", "root": f"version-{number}"}]
+    gateway, sim.cuts = await sim.rig.gateway(*sim.upstreams), [3]
+    with pytest.raises(openai.APIError, match="No other replica"):
+        await read(gateway, chat(stream=True))
+
+
+async def test_a_resume_waits_for_room_like_any_request(sim):
+    gateway = await sim.gateway(max_requests=1, policy="round-robin")
+    undisturbed = await read(gateway, body := chat(max_tokens=8, **USAGE))
+    busy = sim.upstreams[1]
+    answer = busy.answer
+    busy.holds()
+    blocker = gateway.later()
+    [held] = await until(lambda: busy.seen)
+    busy.answer, sim.cuts = answer, [3]
+    stream = asyncio.ensure_future(read(gateway, body))
+    await until(lambda: gateway.queued)
+    assert busy.seen == [held]
+    held.send(whole())
+    assert await stream == undisturbed and (await blocker).ok
+
+
+def test_text_that_the_client_has_is_skipped_however_events_divide_it():
+    answer = Answer()
+    answer.read(b'{"id":"first","choices":[{"text":"a bro"}]}')
+    for pieces in ([" brown", "!"], [" ", "b", "rown!"], [" bro", "", "wn!"]):
+        splice = Splice({}, False, answer, Continuation("", {}, 1, 1, None, " bro"))
+        rest = Answer()
+        for piece in pieces:
+            sent = json.dumps({"id": "second", "choices": [{"text": piece}]}).encode()
+            with contextlib.suppress(IndexError):
+                rest.read(transcript.data_of(splice.feed(b"data: %b\n\n" % sent))[0])
+        assert (rest.text, rest.head) == ("wn!", {"id": "first"})
