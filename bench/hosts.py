@@ -38,6 +38,11 @@ class Host:
             finally:
                 libc.setns(home.fileno(), _CLONE_NEWNET)
 
+    def unplug(self, is_out: bool) -> None:
+        """Its packets vanish, both ways."""
+        switch, _, number = self.name.rpartition("-")
+        _ip(f"-n {switch} link set port{number} {'nomaster' if is_out else 'master bridge0'}")
+
     def firewall(self, rule: str | None) -> None:
         """An nftables rule for what comes in, or None to let everything in again."""
         rules = "flush ruleset\n"

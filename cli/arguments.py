@@ -47,7 +47,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         ("proxy", _proxy, "run a gateway in front of servers that already run"),
         ("gateway", _gateway, "run a gateway that follows a controller, as a sidecar"),
         ("plan", _plan, "show what would run where and what would restart, or why not"),
-        ("status", _status, "show nodes and replicas"),
+        ("status", _status, "show nodes, models and replicas, with their load"),
         ("logs", _logs, "show an engine's output"),
         ("restart", _restart, "let a replica finish its requests, and start it again"),
         ("drain", _drain, "move every replica off a node, and keep it empty"),
@@ -145,6 +145,7 @@ def _plan(parser: Parser) -> None:
 
 
 def _status(parser: Parser) -> None:
+    parser.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     _controller(parser)
     _json(parser)
 

@@ -18,6 +18,7 @@ from .spec import Config, ModelSpec
 
 _POLL_SECONDS = 0.25
 _EXAMINE_SECONDS = 1.0
+_CUT_OFF_SECONDS = 10.0
 _STEADY_SECONDS = 60  # a run that served this long starts the back-off afresh
 _MAX_BACKOFF_SECONDS = 60
 _REFUSED_SECONDS = 20
@@ -158,13 +159,21 @@ class ReplicaLife:
         await self._recover()
 
     async def _check(self, run: Run) -> None:
+        polling, asked = asyncio.ensure_future(run.poll()), time.monotonic()
         try:
-            await run.poll()
+            while not (await asyncio.wait([polling], timeout=_POLL_SECONDS))[0]:
+                is_silent = time.monotonic() - asked > _CUT_OFF_SECONDS
+                if is_silent and self._around.gateways.suspect(self.url):
+                    nodes = " or ".join(part.node for part in run.parts)
+                    raise ActorFailed(f"Neither gateways nor the controller hear from {nodes}.")
+            polling.result()
             await self._examine(run)
         except ActorFailed:
             if self._around.lease.is_held:
                 raise
             await self._around.lease.until_held()  # the silence may have been our own
+        finally:
+            polling.cancel()
 
     async def _examine(self, run: Run) -> None:
         if not self._around.gateways.suspect(self.url):

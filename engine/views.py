@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from ..routing.status import ModelStatus, NodeStatus, PartStatus, ReplicaStatus, Status
+from ..routing.status import ModelStatus, NodeStatus, PartStatus, ReplicaStatus, Status, total
 from ..routing.table import ModelEntry, ReplicaEntry, Table
 from .gateways import GatewayLink
 from .model_life import ModelLife
@@ -56,11 +56,15 @@ def status(controller: "Controller") -> Status:
         for link in links
         if link.report
     ]
+    replicas = [
+        _replica(controller, replica) for replica in controller.reconciler.replicas.values()
+    ]
     return Status(
         nodes,
-        [_replica(controller, replica) for replica in controller.reconciler.replicas.values()],
+        replicas,
         controller.warnings(),
         [_model(controller, model) for model in controller.reconciler.models.values()],
+        total([replica.figures for replica in replicas]),
     )
 
 

@@ -25,6 +25,7 @@ from .fleet import Fleet
 from .keys import Keys
 from .large_bodies import LARGE_BODY_BYTES, LargeBodies
 from .metrics import Metrics
+from .overview import Overview
 from .peers import Peers
 from .poison import Probation
 from .record import Record, outcome_of_refusal
@@ -59,9 +60,10 @@ class Gateway:
         self.admission = Admission(self.fleet, self.router)
         self.fleet.on_change = self.admission.wake
         self.peers = Peers(self.router, self.admission, keys, session)
-        self.metrics = Metrics(self.fleet, self.admission, lambda: len(self.peers.links))
+        self.metrics = Metrics(self.fleet, self.admission, self.peers)
         watcher = Watcher(self.fleet, self.router, self.admission.wake)
         self._watches: KeyedTasks[Backend] = KeyedTasks(watcher.watch)
+        self.overview = Overview(self, session)
         self._bodies = BodyReader()
         self._large_bodies = LargeBodies()
         self._access_log: AccessLog | None = None

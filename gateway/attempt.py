@@ -76,6 +76,9 @@ class Attempt:
         exchange.record.outcome = "ok"
         if exchange.route.computes and not relay.doubtful:
             replica.moved_at = now
+        if flight := exchange.ticket.flight:
+            self.backend.routed_bytes += flight.size
+            self.backend.predicted_bytes += prompt.size_of(flight.cached)
         scale, tail = replica.scale, relay.tail()
         if prompt.is_text and (found := _PROMPT_TOKENS.search(tail)):
             scale.learn(prompt.size, int(found[1]))

@@ -27,6 +27,7 @@ class Backend:
         self.base = ""  # its first model name
         self.problem: str | None = UNCHECKED  # None while it answers its checks
         self.is_stalled = False
+        self.routed_bytes = self.predicted_bytes = 0  # of our prompts, and of those in its cache
         self.waiters: set[Waiter] = set()  # our own requests there
         self.last_suspect = 0  # the `id` of the last attempt that was sent on probation
         self.crowded_at = float("-inf")  # when it last failed with several requests
@@ -72,5 +73,9 @@ class Backend:
             return False
 
     def close(self) -> None:
+        """Requests under way finish, unless nothing is coming."""
+        if self.problem or self.is_stalled:
+            for waiter in list(self.waiters):
+                waiter.leave()
         self.pool.close()
         self.checks.close()

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 async def follow_controller(
     gateway: Gateway, session: aiohttp.ClientSession, url: str, host: str, port: int
 ) -> None:
-    told = None
+    gateway.overview.controller, told = url, None
     while True:
         try:
             async with session.ws_connect(

@@ -1,7 +1,9 @@
 """Who may come in: clients by their keys, other processes of the cluster by its token."""
 
 import asyncio
+import base64
 import codecs
+import contextlib
 import ipaddress
 import logging
 from collections.abc import Mapping
@@ -69,6 +71,19 @@ class Keys:
             problem = "The API key is wrong" if any(offered) else "An API key is needed"
             message = f"{problem}. Send it as `Authorization: Bearer KEY`."
             raise Refusal(401, "invalid_api_key", message, headers=_CHALLENGE)
+
+    def check_viewer(self, request: web.BaseRequest) -> None:
+        """A browser cannot send a bearer token, so it is asked for the key as a password."""
+        scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+        with contextlib.suppress(ValueError):
+            password = base64.b64decode(encoded).decode().partition(":")[2]
+            if scheme.lower() == "basic" and password and self._clients.accepts(password):
+                return
+        try:
+            self.check_client(request)
+        except Refusal as refusal:
+            refusal.headers = {"WWW-Authenticate": 'Basic realm="Any name, and an API key"'}
+            raise
 
     def check_cluster(self, request: web.BaseRequest) -> None:
         if not self._cluster.accepts(bearer(request.headers.get("Authorization", ""))):

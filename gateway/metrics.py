@@ -5,7 +5,7 @@ import itertools
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import (
     CollectorRegistry,
@@ -23,15 +23,23 @@ from prometheus_client.core import (
 
 from .admission import Admission
 from .fleet import Fleet
+from .peers import Peers
 from .record import Record
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LAG_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _LAG_PERIOD = 0.25
+_RETRY_REASONS = ("stale_connection", "replica_failed", "resumed")
 _TIMINGS = {
     "queue_wait_seconds": "Time in the gateway's queue.",
     "time_to_first_token_seconds": "From arrival to the answer's first bytes.",
     "request_duration_seconds": "From arrival to the answer's end.",
+}
+_CACHE_COUNTERS = {
+    "prompt_bytes": "Of the prompts that this gateway had answered.",
+    "predicted_cached_bytes": "Of those, what it expected in the replica's cache.",
+    "reported_prompt_tokens": "Looked up in its cache, by the engine's count, whoever sent them.",
+    "reported_cached_tokens": "Of those, what the engine found.",
 }
 
 
@@ -54,7 +62,7 @@ class _Tally:
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, admission: Admission, peers: Callable[[], int]) -> None:
+    def __init__(self, fleet: Fleet, admission: Admission, peers: Peers) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         self._fleet, self._admission, self._peers = fleet, admission, peers
@@ -84,6 +92,11 @@ class Metrics:
             first_token.observe((record.first_byte or now) - record.started)
             duration.observe(now - record.started)
 
+    def expect(self, models: Iterable[str]) -> None:
+        """A series that starts at 1 would show no increase."""
+        for model, reason in itertools.product(models, _RETRY_REASONS):
+            self.retries.labels(model, reason)
+
     def count_unrouted(self, outcome: str) -> None:
         self._requests["", "", outcome] += 1
 
@@ -111,6 +124,22 @@ class Metrics:
                 family.add_metric([model], tallies[position].buckets(), tallies[position].total)
             yield family
         yield from self._gauges()
+        yield from self._cache_counters()
+
+    def _cache_counters(self) -> Iterator[Metric]:
+        families = [
+            CounterMetricFamily(f"warmgate_{name}", text, labels=["model", "replica"])
+            for name, text in _CACHE_COUNTERS.items()
+        ]
+        for backend in self._fleet.backends.values():
+            reading = backend.replica.reading
+            own, reported = (
+                (backend.routed_bytes, backend.predicted_bytes),
+                (reading.cache_queries, reading.cache_hits),
+            )
+            for family, value in zip(families, (*own, *reported), strict=True):
+                family.add_metric([backend.base, backend.entry.id], value)
+        yield from families
 
     def _gauges(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -131,5 +160,7 @@ class Metrics:
             own.add_metric(labels, in_flight[backend.replica])
             load.add_metric(labels, backend.replica.requests)
         peers = gauge("peers", "Gateways that this one is linked to.")
-        peers.add_metric([], self._peers())
-        yield from (depth, buffered, up, own, load, peers)
+        peers.add_metric([], len(self._peers.links))
+        missing = gauge("peers_missing", "Gateways that it knows of, and is not linked to.")
+        missing.add_metric([], self._peers.missing)
+        yield from (depth, buffered, up, own, load, peers, missing)

@@ -7,6 +7,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from .errors import Refusal, json_response, not_supported, stored_responses
+from .overview import METRICS, PAGE_PATHS
 from .peers import PEER_PATH
 from .routes import FORWARDED
 
@@ -29,7 +30,14 @@ async def answer(gateway: "Gateway", request: web.BaseRequest, path: str) -> web
         # HAProxy's default check is an OPTIONS request.
         _check_method(request, "GET", "HEAD", "OPTIONS")
         return _open_route(gateway, path)
+    if path in PAGE_PATHS:
+        gateway.keys.check_viewer(request)
+        _check_method(request, "GET", "HEAD")
+        return await gateway.overview.page(path)
     gateway.keys.check_client(request)
+    if path.startswith(METRICS):
+        _check_method(request, "GET", "HEAD")
+        return await gateway.overview.metrics(request, path)
     if path == _MODELS:
         _check_method(request, "GET", "HEAD")
         cards = [model.card for model in gateway.fleet.models.values()]
@@ -51,6 +59,7 @@ async def answer(gateway: "Gateway", request: web.BaseRequest, path: str) -> web
 
 def _open_route(gateway: "Gateway", path: str) -> web.Response:
     if path == "/metrics":
+        gateway.metrics.expect(gateway.fleet.models)
         page = generate_latest(gateway.metrics.registry)
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
     if path != "/livez":

@@ -65,6 +65,10 @@ class Peers:
         self._dialers.keep(self._ids)
         self._links_changed()
 
+    @property
+    def missing(self) -> int:
+        return sum(id != self.id and id not in self.links for id in self._ids.values())
+
     def close(self) -> None:
         self._flush()
         self._dialers.keep(())
@@ -197,7 +201,7 @@ class Peers:
 
     def _links_changed(self) -> None:
         self._router.publish = self._publish if self.links else None
-        self._router.is_cut_off = not {self.id, *self.links}.issuperset(self._ids.values())
+        self._router.is_cut_off = self.missing > 0
 
     def _publish(self, message: Message) -> None:
         self._batch.append(message)

@@ -121,9 +121,11 @@ class Replica:
             return Figures(self.requests)
         (began, old), (ended, new) = self._recent[0], self._recent[-1]
         queries, firsts = new.cache_queries - old.cache_queries, new.first_tokens - old.first_tokens
+        seconds = max(ended - began, 1.0)
         return Figures(
             self.requests,
-            max(0.0, new.prompt_tokens - old.prompt_tokens) / max(ended - began, 1.0),
+            max(0.0, firsts) / seconds,
+            max(0.0, new.prompt_tokens - old.prompt_tokens) / seconds,
             (new.cache_hits - old.cache_hits) / queries if queries > 0 else None,
             (new.first_token_seconds - old.first_token_seconds) / firsts if firsts > 0 else None,
         )

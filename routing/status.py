@@ -1,5 +1,7 @@
 """The document behind `warmgate status` and the status page."""
 
+from collections.abc import Iterable, Sequence
+
 from msgspec import Struct
 
 from .table import Figures
@@ -51,3 +53,19 @@ class Status(Struct):
     replicas: list[ReplicaStatus]
     warnings: list[str] = []
     models: list[ModelStatus] = []
+    figures: Figures = Figures()
+
+
+def total(each: Sequence[Figures]) -> Figures:
+    return Figures(
+        sum(one.requests for one in each),
+        sum(one.requests_per_second for one in each),
+        sum(one.prompt_tokens_per_second for one in each),
+        _mean((one.hit_rate, one.prompt_tokens_per_second) for one in each),
+        _mean((one.first_token_seconds, one.requests_per_second) for one in each),
+    )
+
+
+def _mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
+    known = [(value, weight) for value, weight in weighted if value is not None and weight]
+    return sum(v * w for v, w in known) / sum(w for _, w in known) if known else None

@@ -76,6 +76,7 @@ class Figures(Struct, frozen=True):
     """One replica's load now, and what its engine has counted in the last half minute."""
 
     requests: int = 0  # from all gateways
+    requests_per_second: float = 0.0
     prompt_tokens_per_second: float = 0.0
     hit_rate: float | None = None
     first_token_seconds: float | None = None

@@ -73,14 +73,14 @@ def test_a_controller_comes_and_goes_and_serving_goes_on(pair):
     assert json.loads(
         pair.run("plan", "-c", first.log.with_name("warmgate.yaml"), "--json").stdout
     )["fits"]
-    rival = pair.serve(MODEL, flags=["--control-port", 8002])
+    rival = pair.serve(MODEL | {"replicas": 2}, flags=["--control-port", 8002])
     assert rival.process.wait(60) == 1 and "Another controller" in rival.output
 
     first.process.kill()
     pair.ask_ray("ray.kill(ray.get_actor('state', 'warmgate'))")
     assert [pair.http(host, CHAT, chat())[0] for host in pair.hosts] == [200, 200]
     second = pair.serve(MODEL | {"replicas": 2}, env={"WARMGATE_CLUSTER_TOKEN": ""}).ready()
-    assert sorted(second.replicas(), key=lambda replica: replica["id"]) == before
+    assert {r["id"]: r["parts"] for r in second.replicas()} == {r["id"]: r["parts"] for r in before}
     assert second.ask("down").returncode == 0 and second.process.wait(60) == 0
     assert pair.reserved() == [] and not pair.warmgates_processes()
 

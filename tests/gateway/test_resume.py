@@ -1,15 +1,14 @@
-"""A stream whose replica dies goes on from another. The engines are simulated, behind a wire that
-breaks where a test says."""
+"""A stream whose replica dies goes on from another. The engines are simulated."""
 
 import asyncio
 import contextlib
 import json
-import re
 
 import openai
 import pytest
 from aiohttp import web
 
+from tests.support.breaking import ENGINE_DEAD, USAGE, Breaking, read
 from tests.support.gateways import chat
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
@@ -22,43 +21,7 @@ from warmgate.gateway.resume.continuation import Continuation
 from warmgate.gateway.resume.shapes import Answer
 from warmgate.gateway.resume.splice import Splice
 
-USAGE = {"stream": True, "stream_options": {"include_usage": True}}
-ENGINE_DEAD = b'data: {"error": {"message": "EngineCore died", "code": 500}}\n\n'
 ABORT = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}\n\n'
-
-
-class Breaking:
-    """Replicas of one simulated engine. `cuts` says after how many events each stream breaks."""
-
-    def __init__(self, rig, url):
-        self.rig, self.url, self.cuts, self.upstreams = rig, url, [], []
-        self.farewell = b"data: {half"
-
-    async def gateway(self, count=2, **options):
-        self.upstreams = [await self.rig.upstream() for _ in range(count)]
-        for upstream in self.upstreams:
-            upstream.answer = lambda seen, upstream=upstream: self._answer(upstream, seen)
-        return await self.rig.gateway(*self.upstreams, **options)
-
-    @property
-    def generations(self):
-        return [s for u in self.upstreams for s in u.seen if "tokenize" not in s.target]
-
-    async def _answer(self, upstream, seen):
-        async with self.rig.session.post(self.url + seen.target, data=seen.body) as reply:
-            body = await reply.read()
-        if reply.content_type != "text/event-stream":
-            return seen.send(whole(body, reply.status))
-        events = re.findall(rb".*?\n\n", body, re.S)
-        cut = self.cuts.pop(0) if self.cuts else None
-        seen.send(STREAM_HEAD + b"".join(map(chunk, events[:cut])))
-        if cut is None:
-            return seen.send(END)
-        if self.farewell.endswith(DONE):
-            upstream.health = 503 if ENGINE_DEAD in self.farewell else 200
-            return seen.send(chunk(self.farewell) + END)
-        seen.send(chunk(self.farewell))
-        seen.writer.close()
 
 
 @pytest.fixture
@@ -71,23 +34,6 @@ async def sim(rig):
     yield Breaking(rig, f"http://127.0.0.1:{runner.addresses[0][1]}")
     running.cancel()
     await runner.cleanup()
-
-
-async def read(gateway, body):
-    """What the SDK makes of a stream, without the figures that depend on a replica's cache."""
-    client = gateway.sdk()
-    route = client.chat.completions if "messages" in body else client.completions
-    named = {key: body[key] for key in ("model", "messages", "prompt", "stream") if key in body}
-    pieces = [piece async for piece in await route.create(**named, extra_body=body)]
-    choices = [piece.choices[0] for piece in pieces if piece.choices]
-    deltas = [choice.delta for choice in choices] if "messages" in body else []
-    assert len({(piece.id, piece.created, piece.object) for piece in pieces}) == 1
-    return {
-        "text": "".join([d.content or "" for d in deltas] or [c.text for c in choices]),
-        "roles": [delta.role for delta in deltas if delta.role],
-        "ends": [choice.finish_reason for choice in choices if choice.finish_reason],
-        "usage": [p.usage.model_dump(exclude={"prompt_tokens_details"}) for p in pieces if p.usage],
-    }
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -10,15 +10,15 @@ import urllib.request
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 import yaml
 
+from bench.family import Family
+from bench.family import is_running as is_running
+from bench.ray_hosts import BIN
 from tests.support.waiting import free_port, wait_for
 
-BIN = Path(sys.executable).parent
 WARMGATE = str(BIN / "warmgate")
-_MARK = "TEST_PROCESS_MARK"
 
 
 def warmgate(*words, env=None, prefix=(), program=WARMGATE, seconds=300, cwd=None):
@@ -51,34 +51,7 @@ def http(url, body=None, key=None, seconds=120):
         return reply.status, reply.headers, reply.read()
 
 
-def is_running(process):
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(process) if isinstance(process, int) else process
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-class Started:
-    """A process of ours. All that it starts inherits a mark, however it is re-parented."""
-
-    def __init__(self, command, log, env=None, cwd=None):
-        self.log, self._mark = log, f"{os.getpid()}:{log}"
-        # With SPT_NOENV, setting a process's title leaves its environment readable.
-        env = os.environ | (env or {}) | {_MARK: self._mark, "SPT_NOENV": "1"}
-        with open(log, "wb") as file:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                env=env,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-                cwd=cwd,
-            )
-
-    @property
-    def output(self):
-        return self.log.read_text(errors="replace")
-
+class Started(Family):
     def wait_for_output(self, text, seconds=120):
         def is_there():
             ended = self.process.poll() is not None
@@ -86,21 +59,6 @@ class Started:
             return text in self.output
 
         wait_for(is_there, seconds, lambda: self.output)
-
-    def family(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == self._mark and is_running(process):
-                    found.append(process)
-        return found
-
-    def kill_family(self):
-        while family := self.family():
-            for process in family:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        self.process.wait()
 
     def close(self):
         self.process.terminate()

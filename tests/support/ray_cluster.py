@@ -7,6 +7,7 @@ import sys
 
 import psutil
 
+from bench.ray_hosts import beside_raylet, ray_environment, ray_start, warmgates_processes
 from tests.support.processes import BIN, http, warmgate
 from tests.support.waiting import wait_for
 from warmgate.engine.engine_args import parse_flags
@@ -18,19 +19,11 @@ class RayCluster:
     def __init__(self, launcher, network):
         self._launcher, self._network = launcher, network
         self.hosts, self.rays = [], {}
-        # With this file in its home, Ray does not ask the cloud metadata address where it runs.
-        (launcher.folder / "ray_bootstrap_config.yaml").write_text("{}")
         home = os.path.expanduser("~")
-        self.env = {
-            "HOME": str(launcher.folder),
+        self.env = ray_environment(launcher.folder) | {
             "HF_HOME": os.environ.get("HF_HOME", f"{home}/.cache/huggingface"),
             "XDG_DATA_HOME": os.environ.get("XDG_DATA_HOME", f"{home}/.local/share"),
             "HF_HUB_OFFLINE": "1",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": "0123456789abcdef",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
         }
 
     @property
@@ -44,28 +37,15 @@ class RayCluster:
     def add(self, gpus=0, cpus=4, env=None, flags="", host=None):
         if host is None:
             self.hosts.append(host := self._network.host())
-        line = f"start --block --node-ip-address {host.address} --num-cpus {cpus} --num-gpus {gpus}"
-        line += f" --object-store-memory 80000000 {flags} "
-        line += (
-            "--head --include-dashboard=false" if host is self.head else f"--address {self.address}"
-        )
-        # A /tmp/ray of its own, as on a machine of its own.
-        private = [
-            "sh",
-            "-c",
-            'mkdir -p /tmp/ray && mount -t tmpfs none /tmp/ray && exec "$@"',
-            "-",
-        ]
-        self.rays[host] = ray = self._launcher.start(
-            *host.prefix, *private, BIN / "ray", *line.split(), env=self.env | (env or {})
-        )
+        command = *self.on(host), *ray_start(host, self.head, cpus, gpus), *flags.split()
+        self.rays[host] = ray = self._launcher.start(*command, env=self.env | (env or {}))
         ray.close = ray.kill_family  # asked nicely, it takes half a minute
         ray.wait_for_output("--block")
         return host
 
     def on(self, host):
         """A command prefix: beside that host's raylet."""
-        return ["nsenter", "--target", str(self.rays[host].process.pid), "--net", "--mount"]
+        return beside_raylet(host, self._launcher.folder)
 
     def kill_node(self, host):
         self.rays[host].kill_family()
@@ -113,19 +93,7 @@ class RayCluster:
             wait_for(lambda host=host: self.http(host, "/readyz")[0] == 200)
 
     def warmgates_processes(self):
-        family = [process for ray in self.rays.values() for process in ray.family()]
-        return [
-            p
-            for p in family
-            if any(w in _command(p) for w in ("-m warmgate.", "keeper.py", "vllm"))
-        ]
-
-
-def _command(process):
-    try:
-        return " ".join(process.cmdline())
-    except psutil.Error:
-        return ""
+        return warmgates_processes(list(self.rays.values()))
 
 
 def given_to(part):

@@ -4,14 +4,13 @@ import asyncio
 import itertools
 import json
 import re
-import shutil
 import subprocess
 
 import anthropic
 import openai
 import pytest
 
-from tests.support.models import CHAT_MODEL, vllm_path
+from tests.support.models import CHAT_MODEL
 from tests.support.processes import http
 
 pytestmark = pytest.mark.vllm
@@ -23,17 +22,6 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
-
-
-@pytest.fixture(scope="module")
-def served(launch_once):
-    """With an empty model cache, as on a new machine."""
-    vllm_path()
-    env = {"HF_HUB_CACHE": str(launch_once.folder / "hub")}
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']
-    yield launch_once.serve(CHAT_MODEL, "--replicas", 2, "--", *flags, env=env).ready(500)
-    shutil.rmtree(env["HF_HUB_CACHE"])
 
 
 @pytest.fixture(scope="module")

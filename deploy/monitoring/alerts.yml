@@ -1,0 +1,68 @@
+groups:
+  - name: warmgate
+    rules:
+      - alert: WarmgateRequestsFail
+        expr: |
+          sum by (model) (rate(warmgate_requests_total{outcome=~"broken|unavailable|gateway_error|engine_error"}[5m]))
+            / sum by (model) (rate(warmgate_requests_total[5m])) > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of the requests for {{ $labels.model }} fail. See `warmgate status`."
+
+      - alert: WarmgateOverloaded
+        expr: sum by (model) (rate(warmgate_requests_total{outcome="overloaded"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.model }} get 429. Raise `replicas` or `max_requests`."
+
+      # The wait outlasts the load of a large model.
+      - alert: WarmgateReplicasMissing
+        expr: |
+          max by (model) (warmgate_replicas{state="ready"}) < max by (model) (warmgate_replicas_wanted)
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has fewer replicas than wanted. `warmgate status` says why."
+
+      - alert: WarmgateReplicasKeepFailing
+        expr: sum by (model) (increase(warmgate_replica_restarts_total[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.model }} keep failing. See `warmgate logs REPLICA --previous`."
+
+      - alert: WarmgateRollStopped
+        expr: max by (model) (max_over_time(warmgate_roll_stopped[2m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The new version of {{ $labels.model }} did not start, and the old one serves on."
+
+      - alert: WarmgateFileInvalid
+        expr: min(warmgate_file_valid) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The file has a mistake, and the controller could not start with it again."
+
+      - alert: WarmgateControllerDown
+        expr: max(up{role="controller"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The controller does not answer. Gateways serve on, but no replica is replaced."
+
+      - alert: WarmgateGatewayDown
+        expr: min by (instance) (up{role="gateway"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} does not answer."
+
+      - alert: WarmgateGatewayCutOff
+        expr: max by (instance) (warmgate_peers_missing) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not reach all its peers, which costs cache hits."

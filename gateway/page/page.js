@@ -1,0 +1,113 @@
+"use strict";
+// Names and engines' output come from outside, so everything enters the page as a text node.
+
+const TONES = {
+  ready: "good", serving: "good", asleep: "calm",
+  failed: "bad", stuck: "bad", unavailable: "bad", "roll stopped": "bad", "not ready": "bad",
+};
+
+function make(tag, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const element = document.createElement(name);
+  element.classList.add(...classes);
+  element.append(...children.filter((child) => child !== ""));
+  return element;
+}
+
+const state = (text) => make(`span.state.${TONES[text] ?? "busy"}`, text);
+const why = (text) => (text ? make("pre", text) : "");
+const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
+const duration = (s) => (s == null ? "–" : s < 1 ? `${Math.round(1000 * s)} ms` : `${s.toFixed(1)} s`);
+const row = (tag, cells) => make("tr", ...cells.map((cell) => make(tag, cell)));
+
+function totals({ figures, models, replicas }) {
+  const ready = replicas.filter((replica) => replica.state === "ready" && !replica.reason);
+  return [
+    ["Replicas ready", `${ready.length} of ${replicas.length}`],
+    ["Running", figures.requests],
+    ["Queued", models.reduce((sum, model) => sum + model.queued, 0)],
+    ["Requests a second", figures.requests_per_second.toFixed(1)],
+    ["Cache hit rate", percent(figures.hit_rate)],
+    ["Time to first token", duration(figures.first_token_seconds)],
+  ].map(([name, value]) => make("div", make("dt", name), make("dd", value)));
+}
+
+function replicaRows(replica) {
+  const { id, figures, parts, reason } = replica;
+  const where = parts.map((p) => p.node + (p.cards.length ? ` GPU ${p.cards.join(",")}` : ""));
+  const isStuck = replica.state === "ready" && reason;
+  const rows = [row("td", [
+    id, state(isStuck ? "stuck" : replica.state), where.join(" + ") || replica.url || "–",
+    figures.requests, percent(figures.hit_rate), duration(figures.first_token_seconds),
+    replica.restarts,
+  ])];
+  const text = reason || (replica.state === "ready" ? "" : replica.last_failure);
+  if (text) {
+    rows.push(make("tr.why", Object.assign(make("td", why(text)), { colSpan: 7 })));
+  }
+  return rows;
+}
+
+function modelCard(model, replicas) {
+  const own = replicas.filter((replica) => replica.model === model.name);
+  const headings = ["Replica", "State", "Where", "Running", "Hit rate", "First token", "Restarts"];
+  const table = make("table", make("thead", row("th", headings)), make("tbody", ...own.flatMap(replicaRows)));
+  const counts = make("small", `${model.wanted} wanted, ${model.queued} queued`);
+  return make("article", make("h2", model.name, state(model.state), counts), why(model.reason), own.length ? table : "");
+}
+
+function nodeCard(node, replicas) {
+  const places = new Map(Array.from({ length: node.gpus }, (_, card) => [`GPU ${card}`, []]));
+  for (const { id, parts } of replicas) {
+    let rank = 0;
+    for (const part of parts) {
+      for (let local = 0; local < part.ranks; local++, rank++) {
+        if (part.node !== node.name) continue;
+        const place = part.gpus ? `GPU ${part.cards[local] ?? "?"}` : "CPU";
+        const which = parts.length * part.ranks > 1 ? ` rank ${rank}` : "";
+        const share = part.gpus && part.gpus < 1 ? ` × ${part.gpus}` : "";
+        places.set(place, [...(places.get(place) ?? []), id + which + share]);
+      }
+    }
+  }
+  // Cards keep their names from CUDA_VISIBLE_DEVICES, which need not count from 0.
+  const cards = [...places].filter(([place]) => place !== "CPU");
+  cards.filter(([, held]) => !held.length).slice(0, cards.length - node.gpus).forEach(([place]) => places.delete(place));
+  const rows = [...places].map(([place, held]) =>
+    make("tr", make("th", place), make("td", held.join(", ") || make("small", "free"))));
+  const title = make("h3", node.name, state(node.ready ? "ready" : "not ready"), node.drained ? state("drained") : "");
+  return make("article", title, why(node.reason), make("table", make("tbody", ...rows)));
+}
+
+function show(status) {
+  const parts = {
+    warnings: status.warnings.map((text) => make("li", text)),
+    totals: totals(status),
+    models: status.models.map((model) => modelCard(model, status.replicas)),
+    nodes: status.nodes.map((node) => nodeCard(node, status.replicas)),
+  };
+  for (const [id, children] of Object.entries(parts)) {
+    document.getElementById(id).replaceChildren(...children);
+  }
+}
+
+async function refresh() {
+  const link = document.getElementById("link");
+  try {
+    // Built from the origin, since fetch refuses a URL that has a password in it.
+    const url = `${location.origin}${location.pathname.replace(/\/+$/, "")}.json`;
+    const reply = await fetch(url, { signal: AbortSignal.timeout(5000) });
+    if (!reply.ok) throw new Error(`it answers ${reply.status}`);
+    const status = await reply.json();
+    const isHeld = !getSelection().isCollapsed;
+    if (!isHeld) show(status);
+    link.textContent = isHeld ? "Paused while text is selected" : "Live. Rates are the engines' own, over half a minute";
+    document.body.classList.remove("stale");
+  } catch (error) {
+    link.textContent = `No news from the gateway (${error.message}). Trying again`;
+    document.body.classList.add("stale");
+  }
+  setTimeout(refresh, 1000);
+}
+
+refresh();
