@@ -68,8 +68,10 @@ class ModelLife:
     def review(self, replicas: Sequence[ReplicaLife]) -> None:
         if self._refused and (not self.is_stopped or time.monotonic() >= self._retry_at):
             self.try_again()
-        if any(replica.is_leaving and replica.run for replica in replicas):
-            self._last_leaving = time.monotonic()
+        for replica in replicas:
+            is_going = replica.is_leaving and replica.run
+            released = time.monotonic() if is_going else replica.released_at
+            self._last_leaving = max(self._last_leaving, released)
         new = [replica for replica in replicas if replica.spec.runs_like(self.target)]
         served = [replica for replica in replicas if replica.has_served]
         if self.good is None and served:

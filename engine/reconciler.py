@@ -91,11 +91,11 @@ class Reconciler:
             return []
         blocked = next((replica for replica in new if replica.lacks_room), None)
         old = [replica for replica in own if replica not in new and replica.run]
-        if blocked is None or model.expects_room:
+        if blocked is None or not old or model.expects_room:
             return []
         everyone = list(self.replicas.values())
         alone = ([replica] for replica in old)
-        for group in itertools.chain(alone, [old] if old else []):
+        for group in itertools.chain(alone, [old]):
             if parts := self._placer.room_without(blocked.spec, group, everyone):
                 nodes = [self._nodes.by_name[part.node] for part in parts]
                 fetched = await download(blocked.spec, nodes, self._around.control_port)

@@ -60,6 +60,7 @@ class ReplicaLife:
         self.lacks_room = self.cannot_load = False  # as the placer last found
         self.is_leaving = self.is_restarting = False
         self.restarts = 0
+        self.released_at = float("-inf")  # when it last gave room back
         self.avoid: frozenset[str] = frozenset()
         self._around = around
         self._failures_in_a_row = 0
@@ -250,6 +251,7 @@ class ReplicaLife:
             await self._around.lease.until_held()
             await self.run.stop()
             self.run, self.last_run = None, self.run
+            self.released_at = time.monotonic()
 
     def _enter(self, state: str, reason: str = "") -> None:
         if (state, reason) != (self.state, self.reason):

@@ -12,8 +12,8 @@ scrape_configs:
 
   # The controller and every engine, through any one gateway or the load balancer over all.
   - job_name: warmgate-cluster
-    authorization: {credentials_file: /etc/prometheus/warmgate.key}
+    authorization: {type: Bearer, credentials_file: /etc/prometheus/warmgate.key}
     http_sd_configs:
       - url: http://10.0.0.1:8000/metrics/targets
-        authorization: {credentials_file: /etc/prometheus/warmgate.key}
+        authorization: {type: Bearer, credentials_file: /etc/prometheus/warmgate.key}
         refresh_interval: 15s

@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 
 import pytest
 
 from tests.support.models import CHAT_MODEL, downloaded
-from tests.support.processes import http
+from tests.support.processes import http, is_running
 
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
@@ -45,8 +46,18 @@ def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor,
     [replica] = served.replicas()
     assert not replica["last_failure"]
     assert [part["node"] for part in replica["parts"]] == [host.address for host in cluster.hosts]
-    cluster.until_ready()
-    for host in cluster.hosts:
-        answer = json.loads(cluster.http(host, "/v1/completions", REQUEST)[2])
-        assert answer["choices"][0]["text"] == single_process[source]
+
+    def assert_both_serve():
+        cluster.until_ready()
+        for host in cluster.hosts:
+            answer = json.loads(cluster.http(host, "/v1/completions", REQUEST)[2])
+            assert answer["choices"][0]["text"] == single_process[source]
+
+    assert_both_serve()
+    if pipeline == 1:  # the quickest to start again
+        os.kill(replica["parts"][1]["pid"], signal.SIGKILL)
+        [again] = served.wait(lambda: served.replicas(state="ready", restarts=1), 450)
+        assert "rank 1" in again["last_failure"]
+        assert not any(is_running(part["pid"]) for part in replica["parts"])
+        assert_both_serve()
     assert served.ask("down").returncode == 0 and not cluster.warmgates_processes()
