@@ -25,8 +25,8 @@ WORKDIR /home/warmgate
 ENTRYPOINT ["/usr/bin/tini", "--"]
 
 
-# Triton, FlashInfer and torch.compile build code while vLLM runs. NCCL finds InfiniBand
-# through libibverbs, and KubeRay's probes call wget.
+# Triton and torch.compile build code while vLLM runs. NCCL finds InfiniBand through
+# libibverbs, and KubeRay's probes call wget.
 FROM python AS node
 ARG DEBIAN_FRONTEND=noninteractive
 # hadolint ignore=DL3008

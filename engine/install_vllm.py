@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from .find_vllm import INSTALLED_MARK
+from .find_vllm import INSTALLED_MARK, has_gpu_driver
 
 CHOICE_FILE = "chosen-device"
 GPU_VERSION = "0.35.0"
@@ -60,7 +60,10 @@ def install(folder: Path, device: str, say: Callable[[str], None]) -> bool:
         else:
             installer.install_cpu_build()
         say("Checking it")
-        installer.run("vllm", "--version")
+        if device == "gpu" and not has_gpu_driver():  # its command would fail to pick a device
+            installer.run("python", "-c", "import vllm")
+        else:
+            installer.run("vllm", "--version")
         mark.write_text(wanted)
     return True
 

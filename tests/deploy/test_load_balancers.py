@@ -79,6 +79,13 @@ async def url(kind, launch, rig, engine):
     return (await balance(kind, launch, ports)).url
 
 
+def sdk(url, **options):
+    trusting = openai.DefaultAsyncHttpxClient(verify=TRUST)
+    return openai.AsyncOpenAI(
+        base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=trusting, **options
+    )
+
+
 async def status(client, url, body=None):
     async with client.post(url + CHAT, json=body or chat()) as reply:
         await reply.read()
@@ -103,15 +110,9 @@ async def test_no_request_fails_while_each_gateway_restarts(launch):
     is_done = False
 
     async def stream_on(kind):
-        async with openai.AsyncOpenAI(
-            base_url=f"{urls[kind]}/v1",
-            api_key="none",
-            max_retries=0,
-            default_headers={"x-request-id": kind},
-            http_client=openai.DefaultAsyncHttpxClient(verify=TRUST),
-        ) as sdk:
+        async with sdk(urls[kind], default_headers={"x-request-id": kind}) as client:
             while not is_done:
-                stream = await sdk.chat.completions.create(**ask, stream=True)
+                stream = await client.chat.completions.create(**ask, stream=True)
                 choices = [piece.choices[0] async for piece in stream]
                 assert "".join(choice.delta.content or "" for choice in choices) == expected
                 assert choices[-1].finish_reason == "length"
@@ -132,25 +133,28 @@ async def test_no_request_fails_while_each_gateway_restarts(launch):
 
 
 @each_balancer
-async def test_each_event_passes_at_once_and_so_does_a_hang_up(client, url, engine):
-    engine.holds()
-    opening = asyncio.ensure_future(client.post(url + CHAT, json=chat()))
-    [seen] = await until(lambda: engine.seen)
-    seen.send(STREAM_HEAD + chunk(event("a")))
-    async with asyncio.timeout(20), await opening as reply:
+async def test_each_event_passes_at_once_and_so_does_a_hang_up(url, engine):
+    @engine.answers
+    async def first_token_only(seen):
+        seen.send(STREAM_HEAD + chunk(event("a")))
+
+    async with asyncio.timeout(20), sdk(url) as client:
+        stream = await client.chat.completions.create(**chat(), stream=True)
+        [seen] = engine.seen
         for this, following in ("ab", "bc", "cd"):
-            assert await reply.content.readuntil(b"\n\n") == event(this)
+            assert (await anext(stream)).choices[0].delta.content == this
             seen.send(chunk(event(following)))
     await until(lambda: seen.hung_up)
 
 
 @each_balancer
-async def test_a_client_that_leaves_before_the_answer_frees_the_engine(client, url, engine):
+async def test_a_client_that_leaves_before_the_answer_frees_the_engine(url, engine):
     engine.holds()
-    waiting = asyncio.ensure_future(status(client, url))
-    [seen] = await until(lambda: engine.seen)
-    waiting.cancel()
-    await until(lambda: seen.hung_up)
+    async with sdk(url) as client:
+        waiting = asyncio.ensure_future(client.chat.completions.create(**chat()))
+        [seen] = await until(lambda: engine.seen)
+        waiting.cancel()
+        await until(lambda: seen.hung_up)
 
 
 @pytest.mark.slow
