@@ -100,7 +100,9 @@ async def test_no_request_fails_while_each_gateway_restarts(launch):
     settings.write_text('gateway: {access_log: "-"}')
 
     def start(port):
-        return launch.proxy(engines, "-c", settings, port=port)
+        gateway = launch.proxy(engines, "-c", settings, port=port)
+        gateway.close = gateway.kill_family  # asked nicely, each would wait for the balancers
+        return gateway
 
     gateways = [start(port) for port in ports]
     urls = {kind: (await balance(kind, launch, ports)).url for kind in ("nginx", "haproxy")}
