@@ -49,7 +49,7 @@ def test_the_images_lock_files_are_in_step():
 
 
 @pytest.mark.slow
-def test_the_gateways_lock_file_is_enough(launch):
+def test_the_gateways_lock_file_is_enough(launch, dead_port):
     installed = {*locked("requirements-gateway.lock"), "warmgate"}
     absent = [
         module
@@ -62,7 +62,7 @@ def test_the_gateways_lock_file_is_enough(launch):
         command = sys.executable, "-P", "-c", WITHOUT, " ".join(absent), *words
         return launch.start(*command, env={"WARMGATE_CLUSTER_TOKEN": "token"})
 
-    port, nobody = free_port(), f"http://127.0.0.1:{free_port()}"
+    port, nobody = free_port(), f"http://127.0.0.1:{dead_port}"
     settings = launch.folder / "gateway.yaml"
     settings.write_text("routing: {policy: prefix}")
     proxy = start("proxy", "--upstream", launch.sim().url, "--port", port, "-c", settings)

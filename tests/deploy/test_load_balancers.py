@@ -161,8 +161,10 @@ async def test_a_client_that_leaves_before_the_answer_frees_the_engine(url, engi
 
 @pytest.mark.slow
 @each_balancer
-async def test_the_largest_body_gets_past_dead_gateways(kind, launch, client, gateway, engine):
-    balancer = await balance(kind, launch, [free_port(), free_port(), gateway.port])
+async def test_the_largest_body_gets_past_dead_gateways(
+    kind, launch, client, gateway, engine, dead_port
+):
+    balancer = await balance(kind, launch, [dead_port, dead_port, gateway.port])
     body = b'{"model": "m", "padding": "'.ljust(2**26 - 2, b"x") + b'"}'
 
     async def pieces():
@@ -175,8 +177,8 @@ async def test_the_largest_body_gets_past_dead_gateways(kind, launch, client, ga
 
 
 @each_balancer
-async def test_an_unready_gateway_is_passed_over(kind, launch, client, rig, engine):
-    unready = await rig.gateway(f"http://127.0.0.1:{free_port()}", wait=False)
+async def test_an_unready_gateway_is_passed_over(kind, launch, client, rig, engine, dead_port):
+    unready = await rig.gateway(f"http://127.0.0.1:{dead_port}", wait=False)
     assert (await unready.post()).status == 503
     ports = [unready.port, *[(await rig.gateway(engine)).port for _ in range(2)]]
     balancer = await balance(kind, launch, ports)
