@@ -1,5 +1,6 @@
 """Ray on namespace hosts. Its GPUs are declared, and it contacts nothing outside."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from .family import Family, command_of
 from .hosts import Host
 
 BIN = Path(sys.executable).parent
+# `ray start` takes any raylet on the machine with the same address and port for its own.
+RAY_PORT = 6400 + os.getpid() % 900
 
 
 def ray_environment(home: Path) -> dict[str, str]:
@@ -30,7 +33,9 @@ def beside_raylet(host: Host, home: Path) -> list[str]:
 
 def ray_start(host: Host, head: Host, cpus: int, gpus: int) -> list[str]:
     line = f"start --block --node-ip-address {host.address} --num-cpus {cpus} --num-gpus {gpus}"
-    role = "--head --include-dashboard=false" if host is head else f"--address {head.address}:6379"
+    role = f"--address {head.address}:{RAY_PORT}"
+    if host is head:
+        role = f"--head --port {RAY_PORT} --include-dashboard=false"
     return [str(BIN / "ray"), *f"{line} --object-store-memory 80000000 {role}".split()]
 
 

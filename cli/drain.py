@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     for status in follow_status(args.controller):
         here = [r for r in status.replicas if any(part.node in names for part in r.parts)]
         if not here:
-            print(f"{args.node} holds no replica, and gets none. Its gateway serves on.")
+            print(f"{args.node} holds no replica, and gets none.")
             return
         if not any(node.drained for node in status.nodes if node.name in names):
             raise Failure(f"The drain of {args.node} has been undone.")

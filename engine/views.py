@@ -46,7 +46,7 @@ def table(controller: "Controller") -> Table:
 def status(controller: "Controller") -> Status:
     links = [link for link in controller.gateways.links if link.report]
     nodes = []
-    for node in controller.nodes.by_name.values():
+    for node in sorted(controller.nodes.by_name.values(), key=lambda node: not node.ray.alive):
         link = next((link for link in links if _is_on(link, node, controller.address)), None)
         if link:
             links.remove(link)
@@ -73,7 +73,7 @@ def _is_on(link: GatewayLink, node: LiveNode, own_address: str) -> bool:
     if node.report and node.report.gateway_pid:
         return link.report.pid == node.report.gateway_pid and link.remote == node.ray.address
     remote = own_address if link.remote in ("127.0.0.1", "::1") else link.remote
-    return remote == node.ray.address and node.ray.alive
+    return remote == node.ray.address
 
 
 def _why_no_gateway(controller: "Controller", node: LiveNode) -> str:

@@ -16,7 +16,14 @@ from warmgate.routing.status import ReplicaStatus, Status
 
 from ..family import Family
 from ..hosts import Host, Network
-from ..ray_hosts import BIN, beside_raylet, ray_environment, ray_start, warmgates_processes
+from ..ray_hosts import (
+    BIN,
+    RAY_PORT,
+    beside_raylet,
+    ray_environment,
+    ray_start,
+    warmgates_processes,
+)
 
 T = TypeVar("T")
 _TOKEN = "chaos"
@@ -72,7 +79,7 @@ class Stage:
         self.gateways[host] = self._run(host, "gateway", BIN / "warmgate", *line.split())
 
     def start_controller(self) -> None:
-        line = f"serve --no-gateways --ray-address {self.head.address}:6379 -c"
+        line = f"serve --no-gateways --ray-address {self.head.address}:{RAY_PORT} -c"
         command = BIN / "warmgate", *line.split(), self.folder / "warmgate.yaml"
         self.controller = self._run(self.head, "controller", *command)
 

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-from bench.ray_hosts import beside_raylet, ray_environment, ray_start, warmgates_processes
+from bench.ray_hosts import RAY_PORT, beside_raylet, ray_environment, ray_start, warmgates_processes
 from tests.support.processes import BIN, http, warmgate
 from tests.support.waiting import wait_for
 from warmgate.engine.engine_args import parse_flags
@@ -32,7 +32,7 @@ class RayCluster:
 
     @property
     def address(self):
-        return f"{self.head.address}:6379"
+        return f"{self.head.address}:{RAY_PORT}"
 
     def add(self, gpus=0, cpus=4, env=None, flags="", host=None):
         if host is None:

@@ -36,7 +36,8 @@ def require_program(name):
     require(shutil.which(name), f"needs the program {name}")
 
 
-_ports = iter(range(23000 + os.getpid() % 9 * 1000, 32000))
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid()}")[2:])
+_ports = iter(range(23000 + _worker % 9 * 1000, 32000))
 
 
 def free_port():
