@@ -21,9 +21,7 @@ T = TypeVar("T")
 def ray_for(address: str | None, log: Path) -> Iterator[PrivateRay | None]:
     """Without an address, a private Ray runs for as long as the block does."""
     if importlib.util.find_spec("ray") is None:
-        raise Failure(
-            "This needs Ray, which is not installed. Use the image `cpu` or `gpu`, or `pip install ray`."
-        )
+        raise Failure("Ray is not installed. Use the image `cpu` or `gpu`, or `pip install ray`.")
     os.environ.update(QUIET)
     if address and "://" in address:
         raise BadUsage("--ray-address takes HOST:PORT or auto, on one of the cluster's nodes.")

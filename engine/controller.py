@@ -192,7 +192,8 @@ class Controller:
         first = {name for name, model in reconciler.models.items() if model.is_replacing}
         await self._placer.place_waiting(replicas, first, all_or_none=all_or_none)
         if not self.options.is_private:
-            await self._placer.tell_autoscaler(replicas)
+            put_off = [model.wanted for model in reconciler.models.values() if model.is_trying]
+            await self._placer.tell_autoscaler(replicas, put_off)
 
     async def _sweep(self) -> None:
         """Releases what no replica owns: left by an earlier controller, or a failed call."""

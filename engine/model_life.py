@@ -41,6 +41,11 @@ class ModelLife:
         return self.good if self.good and self.is_stopped else self.wanted
 
     @property
+    def is_trying(self) -> bool:
+        """The wanted version has been put off, and not given up."""
+        return self.is_stopped and self._retry_at < float("inf")
+
+    @property
     def can_go_back(self) -> bool:
         return self.good is not None and not self.good.runs_like(self.target)
 
@@ -49,7 +54,7 @@ class ModelLife:
         return time.monotonic() - self._last_leaving < _ROOM_SECONDS
 
     def note(self) -> ModelNote:
-        refused = self._refused if self._retry_at == float("inf") else None
+        refused = None if self.is_trying else self._refused
         return ModelNote(
             self._scaler.count, self.good, refused, self.why_refused, self.is_replacing
         )
@@ -66,7 +71,10 @@ class ModelLife:
         self._refused, self.why_refused = None, ""
 
     def review(self, replicas: Sequence[ReplicaLife]) -> None:
-        if self._refused and (not self.is_stopped or time.monotonic() >= self._retry_at):
+        # Trying again would retire a replica of the good version that is still starting.
+        is_calm = all(r.was_reached or r.is_hopeless for r in replicas)
+        is_due = is_calm and time.monotonic() >= self._retry_at
+        if self._refused and (not self.is_stopped or is_due):
             self.try_again()
         for replica in replicas:
             is_going = replica.is_leaving and replica.run
@@ -89,4 +97,4 @@ class ModelLife:
             return False
         if not replicas or self.can_go_back or self.expects_room:
             return True
-        return not all(r.is_broken or r.lacks_room or r.cannot_load for r in replicas)
+        return not all(replica.is_hopeless for replica in replicas)

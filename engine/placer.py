@@ -73,6 +73,8 @@ class Placer:
         for is_first in (True, False):
             if group := [r for r in waiting if (r.spec.name in first) == is_first and r.needs_room]:
                 await self._place(group, replicas, is_first, all_or_none)
+            if any(r.spec.name in first and not (r.run or r.is_hopeless) for r in replicas):
+                return  # its turn comes in a moment
 
     async def _place(
         self,
@@ -118,16 +120,19 @@ class Placer:
                 continue
             replica.begin(run, inspection, [self._threads(part, sharing) for part in parts])
 
-    async def tell_autoscaler(self, replicas: Sequence[ReplicaLife]) -> None:
+    async def tell_autoscaler(
+        self, replicas: Sequence[ReplicaLife], put_off: Sequence[ModelSpec]
+    ) -> None:
+        """`put_off`: new versions, of which a first replica has found no room."""
         states = self.states((), ())
         most_gpus = max((state.node.gpus for state in states), default=0)
         bundles: list[tuple[dict[str, float], str | None]] = []
-        for replica in replicas:
-            if replica.run:
-                bundles += [(ray_calls.bundle(p.cpus, p.gpus), None) for p in replica.run.parts]
-            elif not self._inspections.problem(replica.spec):
+        for part in (part for replica in replicas if replica.run for part in replica.run.parts):
+            bundles.append((ray_calls.bundle(part.cpus, part.gpus), None))
+        for spec in (*(replica.spec for replica in replicas if not replica.run), *put_off):
+            if not self._inspections.problem(spec):
                 # New nodes are taken to be like the largest that there is.
-                demand = self.demand(replica.spec, states)
+                demand = self.demand(spec, states)
                 shapes = demand.shapes(demand.cpus or demand.ranks * WHOLE)
                 per_node = next(n for n in shapes if n <= (most_gpus or n) or not demand.gpu)
                 one = ray_calls.bundle(demand.cpus / WHOLE, demand.gpu * per_node / WHOLE)

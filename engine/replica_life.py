@@ -82,6 +82,11 @@ class ReplicaLife:
     def is_broken(self) -> bool:
         return self._doubts >= 2
 
+    @property
+    def is_hopeless(self) -> bool:
+        """It will not serve until something else changes."""
+        return self.is_broken or self.lacks_room or self.cannot_load
+
     def refused(self, reason: str, parts: Sequence[Part]) -> None:
         """Ray had less room than it seemed. Asking again at once would hold up other models."""
         self.reason, self.avoid = reason, frozenset(part.node for part in parts)
@@ -93,7 +98,7 @@ class ReplicaLife:
 
     def adopt(self, run: Run) -> None:
         self.run, self.state = run, "ready" if run.is_ready else "loading"
-        self.has_served = run.is_ready
+        self.has_served = self.was_reached = run.is_ready
         self._switch_to(self._live(run, None))
 
     def abandon(self) -> None:
@@ -191,8 +196,8 @@ class ReplicaLife:
         self._enter("ready", _SUSPECT)
         # If all look stuck, the cause may lie elsewhere, and killing all would only add to it.
         other = self._around.last_stuck.get(self.spec.name, self)
-        is_turn = other is self or other.state in ("ready", "stopped") or other.lacks_room
-        if verdict is Verdict.STUCK and (is_turn or other.is_broken):
+        is_turn = other is self or other.state in ("ready", "stopped") or other.is_hopeless
+        if verdict is Verdict.STUCK and is_turn:
             self._around.last_stuck[self.spec.name] = self
             seconds = self._samples[-1][0] - self._samples[0][0]
             raise RunFailed(

@@ -52,6 +52,6 @@ def decide(count: int, members: Sequence[Member]) -> Step:
         start = 1
     elif old and is_calm and all(m.lacks_room for m in pending):
         # A drain gives up a replica that has nowhere to go, but never a model's last.
-        others_serve = any(m.is_serving and not m.is_drained for m in staying)
+        others_serve = sum(m.is_serving for m in staying) > 1
         retire += [m for m in old if m.frees_room or (m.is_drained and others_serve)][:1]
     return Step(start, tuple(m.id for m in retire))

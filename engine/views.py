@@ -134,6 +134,6 @@ def _model(controller: "Controller", model: ModelLife) -> ModelStatus:
         state = "serving"
     elif not model.count and model.wanted.scaling.min == 0:
         state = "asleep"
-    elif not all(r.is_broken or r.lacks_room or r.cannot_load for r in own):
+    elif not all(replica.is_hopeless for replica in own):
         state = "starting"
     return ModelStatus(name, state, reason, model.count, controller.gateways.queued(name))

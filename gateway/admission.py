@@ -150,6 +150,13 @@ class Admission:
             del self.queues[base]
         self.on_queue_change()
 
+    def has_other(self, ticket: Ticket, replica: Replica, weights: str | None) -> bool:
+        model = self._fleet.models.get(ticket.model.name)
+        return any(
+            other is not replica and not other.is_stalled and weights in (None, other.weights)
+            for other in (model.serving if model else ())
+        )
+
     def _holds(self, ticket: Ticket) -> bool:
         model = self._fleet.models.get(ticket.model.name)
         return bool(model and model.holds and not model.serving)

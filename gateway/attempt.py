@@ -48,12 +48,13 @@ class Attempt:
             self.quiet_since, self._seen_writes = now, max(relay.writes, self._seen_writes)
         return has_moved
 
-    def can_move(self) -> bool:
-        return self._exchange.can_move()
+    async def can_move(self) -> bool:
+        return await self._exchange.can_move(self.backend.replica)
 
     def leave(self) -> None:
-        self.has_left = True
-        self._exchange.relay.leave()
+        if self in self.backend.waiters:  # or it has ended while it was asked if it could move
+            self.has_left = True
+            self._exchange.relay.leave()
 
     async def deliver(self, path: str, body: list[bytes], splice: Splice | None = None) -> bool:
         """Whether the answer came whole."""

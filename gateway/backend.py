@@ -6,6 +6,7 @@ from typing import Any
 from yarl import URL
 
 from ..routing.replica import Replica
+from ..routing.strikes import SAME_DEATH_SECONDS
 from ..routing.table import ReplicaEntry, Standing
 from .fetch import fetch
 from .stalls import Waiter
@@ -29,8 +30,8 @@ class Backend:
         self.is_stalled = False
         self.routed_bytes = self.predicted_bytes = 0  # of our prompts, and of those in its cache
         self.waiters: set[Waiter] = set()  # our own requests there
-        self.last_suspect = 0  # the `id` of the last attempt that was sent on probation
-        self.crowded_at = float("-inf")  # when it last failed with several requests
+        self.suspects: set[Waiter] = set()  # those of them that a death elsewhere has struck
+        self._last_failure = float("-inf"), 0, 0  # when, with how many requests and suspects
         self.check_now = asyncio.Event()
         # Its connection is never idle for long, so a hang-up is the first sign of a death.
         self.checks = Pool(url, entry.host, self.check_now.set)
@@ -54,6 +55,15 @@ class Backend:
         if self.problem == UNCHECKED:
             return "new"
         return "suspect" if self.problem or self.is_stalled else "serving"
+
+    def company(self, failed: Waiter, now: float) -> tuple[bool, bool]:
+        """Whether a request was the only one here when it failed, and whether the only suspect."""
+        # Those that fail together learn of it one after the other.
+        if now - self._last_failure[0] > SAME_DEATH_SECONDS:
+            suspects = sum(not suspect.has_begun for suspect in self.suspects)
+            self._last_failure = now, self.replica.owned, suspects
+        _, requests, suspects = self._last_failure
+        return requests == 1, suspects == 1 and failed in self.suspects
 
     async def ask(self, path: str, seconds: float, body: bytes = b"") -> tuple[int, bytes]:
         """A request of the gateway's own: a GET, or a POST of JSON. Raises OSError."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import orjson
 from aiohttp import web
 
+from ..routing.replica import Replica
 from ..routing.strikes import HEAVY, blame
 from . import poison
 from .admission import Ticket
@@ -83,12 +84,13 @@ class Exchange:
             record.status = relay.status if relay.committed else 0
         return KEPT_ALIVE if relay.keep_alive else CLOSED
 
-    def can_move(self) -> bool:
-        """Whether another replica could take over, as far as the request can tell."""
+    async def can_move(self, replica: Replica) -> bool:
         relay = self.relay
+        weights = replica.weights if relay.writes else None
+        if not self.gateway.admission.has_other(self.ticket, replica, weights):
+            return False
         try:
-            if relay.committed and (relay.writes or not relay.can_add_events):
-                self._resumable()
+            await self._read_answer()
         except CannotResume:
             return False
         return True
@@ -117,10 +119,10 @@ class Exchange:
     async def _attempt(self) -> bool:
         """Takes a place at one replica, and gives it back however the attempt ends."""
         gateway, ticket = self.gateway, self.ticket
-        reply_bytes, has_turn = 0, False
+        reply_bytes, is_suspect, attempt = 0, False, None
         try:
             if self._digest is not None:
-                has_turn = await self._face_suspicion(self._digest)
+                is_suspect = await self._face_suspicion(self._digest)
             if not gateway.admission.try_now(ticket, now := time.monotonic()):
                 await self._queue()
                 now = time.monotonic()
@@ -128,13 +130,13 @@ class Exchange:
             replica = ticket.flight.replica
             ticket.avoid += (replica,)
             backend = gateway.fleet.backends.get(replica.url)
-            # A replica that is dead already must not count against a suspect.
-            if backend is None or (has_turn and await backend.is_alive() is False):
+            if backend is None:  # it left the table as our turn came
                 return False
             self.record.replica = backend.entry.id
             attempt = Attempt(self, backend, now)
-            if has_turn:
-                backend.last_suspect = id(attempt)
+            # A replica that was dead or silent already must not count against a suspect.
+            if is_suspect and await backend.is_alive():
+                backend.suspects.add(attempt)
             if not await self._deliver(attempt):
                 self._note_failure(attempt)
                 return False
@@ -144,11 +146,14 @@ class Exchange:
             return True
         finally:
             gateway.admission.release(ticket, reply_bytes, time.monotonic())
-            if has_turn:
+            if is_suspect:
+                if attempt:
+                    attempt.backend.suspects.discard(attempt)
                 gateway.probations[ticket.model.base].end_turn(self)
 
     async def _deliver(self, attempt: Attempt) -> bool:
         relay, backend = self.relay, attempt.backend
+        relay.doubtful = None
         if not (relay.writes and self._resumption):
             whole = await attempt.deliver(self.route.path, self._body)
         else:
@@ -168,15 +173,14 @@ class Exchange:
         return whole
 
     async def _face_suspicion(self, digest: int) -> bool:
-        strikes, has_turn = self.gateway.router.strikes, False
-        if strikes.is_suspect(digest, now := time.monotonic()) and not strikes.is_banned(
-            digest, now
-        ):
+        strikes = self.gateway.router.strikes
+        is_suspect = strikes.is_suspect(digest, now := time.monotonic())
+        if is_suspect and not strikes.is_banned(digest, now):
             probation = self.gateway.probations[self.ticket.model.base]
-            has_turn = await probation.take_turn(self, self._sent_at)
+            await probation.take_turn(self, self._sent_at, self._failures)
         if strikes.is_banned(digest, time.monotonic()):
             raise poison.refusal()
-        return has_turn
+        return is_suspect
 
     def _note_failure(self, attempt: Attempt) -> None:
         backend, router, now = attempt.backend, self.gateway.router, time.monotonic()
@@ -190,44 +194,45 @@ class Exchange:
         if not attempt.was_delivered:
             return
         self._failures, self._sent_at = self._failures + 1, attempt.sent_at
+        is_alone, is_only_suspect = backend.company(attempt, now)
         weight = blame(
             streamed=self.ticket.streamed,
             has_output=attempt.has_begun,
             seconds=now - attempt.sent_at,
-            was_alone=now - backend.crowded_at > 1.0 and backend.replica.owned == 1,
+            was_alone=is_alone,
         )
-        if backend.replica.owned > 1:
-            backend.crowded_at = now
         if weight and self._body and not backend.entry.draining:
             self._digest = poison.digest_of(self.route.path, self._body, self.gateway.seed)
-            # Of the suspects that a second death catches, only the last to come is to blame.
+            # A second death says nothing if it catches several suspects.
             is_second = weight == HEAVY and router.strikes.is_suspect(self._digest, now)
-            if not is_second or backend.last_suspect == id(attempt):
+            if is_only_suspect or not is_second:
                 router.strike(self._digest, backend.replica, weight, now)
 
     async def _prepare_retry(self) -> bool:
         """True if the answer turns out to be complete."""
         relay = self.relay
         self.ticket.is_retry = True
-        if relay.committed and (relay.writes or not relay.can_add_events):
-            resumption = self._resumable()
-            assert relay.transcript
-            await resumption.read(relay.transcript)
-            if (ending := resumption.ending()) is not None:
-                self.record.outcome = "ok"
-                relay.finish(ending)
-                return True
+        resumption = await self._read_answer()
+        if resumption and (ending := resumption.ending()) is not None:
+            self.record.outcome = "ok"
+            relay.finish(ending)
+            return True
         if self._failures >= _MAX_FAILURES or len(self.ticket.avoid) >= _MAX_ATTEMPTS:
             raise self._failure(" So did others before it.")
         self.count_retry("resumed" if relay.writes else "replica_failed")
         return False
 
-    def _resumable(self) -> Resumption:
+    async def _read_answer(self) -> Resumption | None:
+        """None while the request can simply be sent again. Raises CannotResume."""
+        relay = self.relay
+        if not relay.committed or (relay.can_add_events and not relay.writes):
+            return None
         if why := self._why_never_resumed():
             raise CannotResume(why)
-        if not (self.relay.transcript and self.relay.can_add_events):
+        if not (relay.transcript and relay.can_add_events):
             raise CannotResume("it was not kept")
         self._resumption = self._resumption or Resumption(self.route.path, self._body)
+        await self._resumption.read(relay.transcript, relay.writes)
         return self._resumption
 
     def _why_never_resumed(self) -> str | None:

@@ -89,11 +89,6 @@ class Fleet:
             backend.is_stalled = is_stalled
             self._rebuild()
 
-    def has_others(self, backend: Backend) -> bool:
-        """Whether its requests would be better off elsewhere."""
-        others = (b for b in self.backends.values() if b is not backend and b.base == backend.base)
-        return any(not other.objection and not other.is_stalled for other in others)
-
     def find(self, name: str | None) -> Model:
         if name is not None and (model := self.models.get(name)):
             return model

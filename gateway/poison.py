@@ -14,6 +14,7 @@ from .errors import Refusal
 
 _TURN_SECONDS = 0.5
 _MAX_WAIT_SECONDS = 3.0
+_PATIENCE = 10  # both are so much longer once a second death has not told them apart
 _POLL_SECONDS = 0.02
 
 
@@ -40,18 +41,18 @@ class Probation:
         self._holder: object = None
         self._until = 0.0
 
-    async def take_turn(self, suspect: object, last_sent: float) -> bool:
-        """False if there are too many to wait for."""
+    async def take_turn(self, suspect: object, last_sent: float, deaths: int) -> None:
+        """Returns without a turn if there are too many to wait for."""
+        patience = _PATIENCE if deaths > 1 else 1
         self._waiting[suspect] = last_sent
-        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS * patience
         try:
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
                 now = time.monotonic()
                 if now >= self._until and last_sent == max(self._waiting.values()):
-                    self._holder, self._until = suspect, now + _TURN_SECONDS
-                    return True
-            return False
+                    self._holder, self._until = suspect, now + _TURN_SECONDS * patience
+                    return
         finally:
             del self._waiting[suspect]
 

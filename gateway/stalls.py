@@ -27,22 +27,24 @@ class Waiter(Protocol):
     def look(self, now: float) -> bool:
         """Whether tokens have come since the last look. Brings `quiet_since` up to date."""
 
-    def can_move(self) -> bool: ...
+    async def can_move(self) -> bool:
+        """Whether another replica that is in rotation could take it over."""
+
     def leave(self) -> None: ...
 
 
-def quiet_seconds(replica: Replica, waiters: set[Waiter], now: float) -> float:
+def quiet_seconds(replica: Replica, waiters: set[Waiter], has_counters: bool, now: float) -> float:
     """For how long it has had work of ours, and shown no progress."""
     if sum(waiter.look(now) for waiter in waiters):
         replica.moved_at = now
     # Without counters, a long answer that is not streamed looks just like a stall.
-    has_counters = replica.reading.progress is not None
     since = [waiter.quiet_since for waiter in waiters if has_counters or waiter.has_begun]
     return now - max(replica.moved_at, min(since)) if since else 0.0
 
 
-def should_leave(waiter: Waiter, quiet: float, has_counters: bool, has_others: bool) -> bool:
-    if has_counters and quiet >= GIVE_UP_SECONDS:
-        return True
-    patience = MOVE_BEGUN_SECONDS if waiter.has_begun else MOVE_WAITING_SECONDS
-    return has_others and quiet >= patience and waiter.can_move()
+async def send_away(waiters: set[Waiter], quiet: float, may_give_up: bool) -> None:
+    for waiter in list(waiters):
+        patience = MOVE_BEGUN_SECONDS if waiter.has_begun else MOVE_WAITING_SECONDS
+        is_over = may_give_up and quiet >= GIVE_UP_SECONDS
+        if is_over or (quiet >= patience and await waiter.can_move()):
+            waiter.leave()

@@ -94,10 +94,14 @@ class Watcher:
                 if gone or backend.problem or misses >= _MISSES_TO_EJECT:
                     self._fleet.mark_down(backend, problem_text, cache_lost=gone)
                 if misses >= _MISSES_TO_EJECT and not gone:
-                    has_others = self._fleet.has_others(backend)
                     for waiter in list(backend.waiters):
-                        if misses >= _MISSES_TO_GIVE_UP or (has_others and waiter.can_move()):
+                        if misses >= _MISSES_TO_GIVE_UP or await waiter.can_move():
                             waiter.leave()
+            if backend.problem and backend.waiters:  # they may yet finish, as on a graceful end
+                quiet = stalls.quiet_seconds(
+                    backend.replica, backend.waiters, True, time.monotonic()
+                )
+                await stalls.send_away(backend.waiters, quiet, may_give_up=True)
             backend.pool.prune()
             if backend.problem or urgent:
                 await asyncio.sleep(_RECHECK_SECONDS)
@@ -116,7 +120,8 @@ class Watcher:
 
     async def _check_progress(self, backend: Backend) -> None:
         replica, now = backend.replica, time.monotonic()
-        quiet = stalls.quiet_seconds(replica, backend.waiters, now)
+        has_counters = replica.reading.progress is not None
+        quiet = stalls.quiet_seconds(replica, backend.waiters, has_counters, now)
         if quiet >= stalls.STALL_SECONDS and not replica.is_stalled:
             await self._read_metrics(backend)  # the last reading may be seconds old
             if replica.moved_at < now:
@@ -124,12 +129,9 @@ class Watcher:
         self._fleet.mark_stalled(backend, replica.is_stalled)
         if not replica.is_stalled:
             return
-        has_others = self._fleet.has_others(backend)
-        has_counters = replica.reading.progress is not None
-        for waiter in list(backend.waiters):
-            if stalls.should_leave(waiter, quiet, has_counters, has_others):
-                waiter.leave()
-        if has_others and not replica.owned and await self._passes_trial(backend):
+        await stalls.send_away(backend.waiters, quiet, may_give_up=has_counters)
+        is_left_out = not any(replica in model.serving for model in self._fleet.models.values())
+        if is_left_out and not replica.owned and await self._passes_trial(backend):
             replica.moved_at = time.monotonic()
 
     async def _passes_trial(self, backend: Backend) -> bool:

@@ -5,7 +5,7 @@ from msgspec import Struct
 BAN_SECONDS = 300.0
 HEAVY, LIGHT = 2, 1
 _BANNED_AT = 4
-_SAME_DEATH_SECONDS = 1.0
+SAME_DEATH_SECONDS = 1.0
 _MAX_BODIES = 4096
 # An answer that is not streamed shows nothing until it ends, so only an early death points to it.
 _EARLY_SECONDS = 5.0
@@ -32,7 +32,7 @@ class Strikes:
         strikes = self._recent(digest, strike.at)
         # Many clients may send the same body at once, and one death is one strike.
         for other in strikes:
-            if other.replica == strike.replica and abs(strike.at - other.at) < _SAME_DEATH_SECONDS:
+            if other.replica == strike.replica and abs(strike.at - other.at) < SAME_DEATH_SECONDS:
                 return
         self.by_body.pop(digest, None)
         self.by_body[digest] = [*strikes[-_BANNED_AT:], strike]

@@ -5,11 +5,11 @@ prompt is used only once the engine has shown that it reads as the first prompt 
 """
 
 import contextlib
-import re
 from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
+from .seams import SEPARATOR, without_separators
 from .shapes import CannotResume, Json, only_prompt
 
 Ask = Callable[[str, Json], Awaitable[Json]]  # posts to the replica that is to go on
@@ -21,8 +21,6 @@ _CHAT_ONLY = (
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
     *("logprobs", "store", "metadata", "response_format"),
 )
-_LONGEST_WORD = 32
-_LAST_WORD = re.compile(r"\s*\S*\s*\Z")
 
 
 class Continuation(Struct, frozen=True):
@@ -34,25 +32,28 @@ class Continuation(Struct, frozen=True):
     overlap: str  # what the client has, and the engine is to write again
 
 
-def last_word(text: str) -> str:
-    """An engine holds back characters that could begin a `stop`, so text may end within a token."""
-    found = _LAST_WORD.search(text[-_LONGEST_WORD:])
-    return found[0] if found else ""
-
-
 def token_limit(request: Json, is_chat: bool) -> int | None:
     usual = None if is_chat else _COMPLETIONS_DEFAULT_TOKENS
-    limit = request.get("max_completion_tokens") or request.get("max_tokens", usual)
+    limit = request.get("max_completion_tokens") or request.get("max_tokens") or usual
     return None if limit is None else int(limit)
 
 
 async def continuation(
-    request: Json, is_chat: bool, text: str, overlap: str, ask: Ask
+    request: Json, is_chat: bool, runs: list[str], overlap: str, ask: Ask
 ) -> Continuation:
-    kept, model = text.removesuffix(overlap), {"model": request.get("model")}
+    """`runs`: the answer so far, cut only between tokens, without the `overlap` at its end."""
+    kept, model = "".join(runs), {"model": request.get("model")}
+
+    longest = 0
 
     async def tokens(fields: Json) -> list[int]:
-        return list((await ask("/tokenize", model | fields))["tokens"])
+        nonlocal longest
+        answer = await ask("/tokenize", model | fields)
+        longest = answer.get("max_model_len") or 0
+        return list(answer["tokens"])
+
+    async def plain_tokens(text: str) -> list[int]:
+        return await tokens({"prompt": text, "add_special_tokens": False})
 
     async def reading(ids: list[int]) -> str:
         return str((await ask("/detokenize", model | {"tokens": ids}))["prompt"])
@@ -63,33 +64,36 @@ async def continuation(
     else:
         given = only_prompt(request)
         prompt = await tokens({"prompt": given}) if isinstance(given, str) else given
-    own = await tokens({"prompt": kept, "add_special_tokens": False}) if kept else []
-    ways: list[tuple[str, Json, list[int]]] = []
     if not kept:
-        ways.append((CHAT if is_chat else COMPLETIONS, request, prompt))
-    elif is_chat:
+        path = CHAT if is_chat else COMPLETIONS
+        return Continuation(path, request, len(prompt), 0, token_limit(request, is_chat), overlap)
+    wanted = await reading(prompt) + kept
+    separator = (await plain_tokens(SEPARATOR))[-1]
+    ids = prompt + without_separators(await plain_tokens(SEPARATOR.join(["", *runs])), separator)
+    if not (is_right := await reading(ids) == wanted):
+        ids = prompt + await plain_tokens(kept)
+        is_right = await reading(ids) == wanted
+    way = None
+    if is_right and not request.get("tools"):  # only the chat route would see a tool call come
+        plain = {name: value for name, value in request.items() if name not in _CHAT_ONLY}
+        way = COMPLETIONS, plain | {"prompt": ids}
+    if is_chat:
         going_on = {
             "messages": [*request["messages"], {"role": "assistant", "content": kept}],
             "continue_final_message": True,
             "add_generation_prompt": False,
         }
         with contextlib.suppress(CannotResume):  # a template may refuse an unfinished message
-            ways.append((CHAT, request | going_on, await tokens(template | going_on)))
-    if not request.get("tools"):  # only the chat route would see a tool call in what follows
-        plain = {name: value for name, value in request.items() if name not in _CHAT_ONLY}
-        ways.append((COMPLETIONS, plain | {"prompt": prompt + own}, prompt + own))
-    if not is_chat and isinstance(given, str):
-        joined = {"prompt": given + kept}
-        ways.append((COMPLETIONS, request | joined, await tokens(joined)))
-    wanted = await reading(prompt) + kept
-    for path, fields, ids in ways:
-        if await reading(ids) == wanted:
-            used, limit = max(0, len(ids) - len(prompt)), token_limit(request, is_chat)
-            left = None if limit is None else limit - used
-            return Continuation(
-                path, _limited(fields, used, left), len(prompt), used, left, overlap
-            )
-    raise CannotResume("the model's chat template or tokenizer would change its text")
+            rendered = await tokens(template | going_on)
+            if (rendered == ids or not way) and await reading(rendered) == wanted:
+                way, ids = (CHAT, request | going_on), ids if is_right else rendered
+    if way is None:
+        raise CannotResume("the model's chat template or tokenizer would change its text")
+    used, limit = max(0, len(ids) - len(prompt)), token_limit(request, is_chat)
+    left = None if limit is None else limit - used
+    if left is None and way[0] == COMPLETIONS:  # there, no limit would mean 16
+        left = longest - len(ids)
+    return Continuation(way[0], _limited(way[1], used, left), len(prompt), used, left, overlap)
 
 
 def _limited(request: Json, used: int, left: int | None) -> Json:

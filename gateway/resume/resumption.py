@@ -3,7 +3,8 @@
 import asyncio
 import json
 
-from .continuation import CHAT, Ask, continuation, last_word
+from .continuation import CHAT, Ask, continuation
+from .seams import held_back, split
 from .shapes import Answer, CannotResume, check_request
 from .splice import DONE, Splice
 from .transcript import Transcript, data_of
@@ -18,6 +19,7 @@ class Resumption:
         """This and the methods raise CannotResume."""
         self._is_chat = path == CHAT
         self._answer = Answer()
+        self._writes_read, self._refusal = 0, ""
         self._splice: Splice | None = None
         try:
             self._request = json.loads(b"".join(body))
@@ -26,17 +28,24 @@ class Resumption:
         except _MALFORMED:
             raise CannotResume("the request has an unknown shape") from None
 
-    async def read(self, transcript: Transcript) -> None:
+    async def read(self, transcript: Transcript, writes: int) -> None:
         if not transcript.is_whole:
             raise CannotResume("it is too long")
-        self._answer = Answer()
-        try:
-            for piece in transcript.pieces():
-                for data in data_of(piece):
-                    self._answer.read(data)
-                await asyncio.sleep(0)  # all of a replica's streams break at once
-        except _MALFORMED:
-            raise CannotResume("its events have an unknown shape") from None
+        if writes != self._writes_read:
+            answer, refusal = Answer(), ""
+            try:
+                for piece in transcript.pieces():
+                    for data in data_of(piece):
+                        answer.read(data)
+                    await asyncio.sleep(0)  # all of a replica's streams break at once
+            except CannotResume as why:
+                refusal = str(why)
+            except _MALFORMED:
+                refusal = "its events have an unknown shape"
+            if writes > self._writes_read:
+                self._answer, self._refusal, self._writes_read = answer, refusal, writes
+        if self._refusal:
+            raise CannotResume(self._refusal)
 
     def ending(self) -> bytes | None:
         """What the client still lacks, if that needs no replica."""
@@ -47,7 +56,7 @@ class Resumption:
         return DONE if answer.finish_reason and not lacks_usage else None
 
     def take_divergence(self) -> bool:
-        """Whether the last attempt ended because its engine did not write the last word again."""
+        """Whether the last attempt ended because its engine did not write the overlap again."""
         splice, self._splice = self._splice, None
         has_diverged = bool(splice and splice.has_diverged)
         self._is_greedy &= not has_diverged
@@ -56,16 +65,21 @@ class Resumption:
     async def next_request(self, ask: Ask) -> tuple[str, bytes, Splice] | bytes:
         """A path and a body to send, or the stream's last events if nothing is left to write."""
         request, answer = self._request, self._answer
-        # Only a greedy engine would write the same word again.
-        overlap = last_word(answer.text) if self._is_greedy and not answer.finish_reason else ""
+        pieces, is_stop_text = list(answer.pieces), isinstance(answer.stop_reason, str)
+        if is_stop_text and not request.get("include_stop_str_in_output"):
+            pieces[-1] += str(answer.stop_reason)  # it was generated, and counts
         try:
-            plan = await continuation(request, self._is_chat, answer.text, overlap, ask)
+            # Only a greedy engine would write the same text again.
+            can_repeat = self._is_greedy and not answer.finish_reason
+            runs, overlap = split(pieces, held_back(request), can_repeat)
+            plan = await continuation(request, self._is_chat, runs, overlap, ask)
             self._splice = splice = Splice(request, self._is_chat, answer, plan)
         except _MALFORMED:
             raise CannotResume("the other replica does not tokenize as vLLM does") from None
-        if answer.finish_reason:
-            # The token that ends an answer has no text, and counts.
-            return splice.ending(answer.finish_reason, answer.finish_reason == "stop")
+        if answer.finish_reason == "length":
+            return splice.ending("length", plan.tokens_left or 0)
+        if answer.finish_reason:  # a token that ends an answer has no text, and counts
+            return splice.ending(answer.finish_reason, not is_stop_text)
         if plan.tokens_left is not None and plan.tokens_left <= 0:
             return splice.ending("length")
         return plan.path, json.dumps(plan.request).encode(), splice

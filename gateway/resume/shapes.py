@@ -62,11 +62,12 @@ class Answer:
         self.head: Json = {}  # the fields that all its events share
         self.finish_reason: str | None = None
         self.has_usage = self.is_done = False
-        self._pieces: list[str] = []
+        self.stop_reason: object = None  # the `stop` that ended it, if one did
+        self.pieces: list[str] = []
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.pieces)
 
     def read(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -84,5 +85,6 @@ class Answer:
                     raise CannotResume(f"the answer holds `{name[:40]}`")
             if choice.get("index"):
                 raise CannotResume("the answer has several choices")
-            self._pieces.append(delta.get("content") or choice.get("text") or "")
+            self.pieces.append(delta.get("content") or choice.get("text") or "")
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            self.stop_reason = choice.get("stop_reason")

@@ -3,6 +3,7 @@
 import orjson
 
 from .continuation import COMPLETIONS, Continuation
+from .seams import stops_of
 from .shapes import Answer, Json
 from .transcript import data_of
 
@@ -18,8 +19,7 @@ class Splice:
         self._plan = plan
         self._options = request.get("stream_options") or {}
         self._overlap = plan.overlap
-        stop = request.get("stop") or []
-        self._stops: list[str] = [stop] if isinstance(stop, str) else [s for s in stop if s]
+        self._stops = stops_of(request)
         self._keeps_stop = bool(request.get("include_stop_str_in_output"))
         self._reach = max(map(len, self._stops), default=1) - 1
         # The engine looks for a `stop` in its own output only, and one may begin before that.

@@ -58,6 +58,7 @@ SERVING, WAITING = {"is_serving": True}, {"lacks_room": True}
         (1, [{"is_stale": True}], (1, "a")),
         (1, [SERVING | {"is_drained": True}, WAITING], (0, "")),
         (2, [SERVING | {"is_drained": True}, SERVING, WAITING], (0, "a")),
+        (2, [SERVING | {"is_drained": True}] * 2 + [WAITING], (0, "a")),
         (1, [SERVING | {"is_drained": True, "must_go": True}], (1, "a")),
     ],
 )

@@ -59,6 +59,26 @@ async def test_its_neighbours_are_not_blamed(rig):
     assert [reply.status for reply in await asyncio.gather(*neighbours)] == [200] * 9
 
 
+async def test_a_body_that_is_slow_to_kill_does_not_get_its_neighbour_banned(rig):
+    engines = [await rig.upstream() for _ in range(4)]
+    gateway = await rig.gateway(*engines, policy="tests.gateway.test_failures:First")
+    for engine in engines:
+        engine.holds()
+    neighbour = gateway.later(chat("wholesome"))
+    await until(lambda: engines[0].seen)
+    poison = gateway.later(chat("poison"))
+    for engine in engines[:2]:
+        await until(lambda engine=engine: len(engine.seen) == 2)
+        await engine.stop()
+    die_of_poison(engines[2:])
+    assert ((await neighbour).status, (await poison).status) == (200, 422)
+
+
+class First:
+    def choose(self, request, candidates):
+        return candidates[0]
+
+
 def test_strikes_count_once_per_death_and_expire():
     strikes = Strikes()
     for _ in range(20):
@@ -104,6 +124,31 @@ async def test_a_silent_replicas_request_moves_on(rig, impatient):
     await until(lambda: frozen.seen)
     frozen._get = lambda target: b""
     assert (await request).headers["x-warmgate-replica"] == good.id
+
+
+async def test_so_does_an_unhealthy_ones(rig, impatient):
+    unwell, good = await rig.upstream(), await rig.upstream()
+    gateway = await rig.gateway(unwell, good, policy="round-robin")
+    unwell.holds()
+    request = gateway.later()
+    await until(lambda: unwell.seen)
+    unwell.health = 503
+    assert (await request).headers["x-warmgate-replica"] == good.id
+
+
+async def test_a_stream_that_could_not_go_on_elsewhere_stays(rig, impatient, monkeypatch):
+    monkeypatch.setattr(stalls, "MOVE_BEGUN_SECONDS", 0)
+    slow = await rig.upstream(metrics=STILL)
+    gateway = await rig.gateway(slow, await rig.upstream(), policy="round-robin")
+    slow.holds()
+    request = gateway.later(chat(stream=True))
+    [seen] = await until(lambda: slow.seen)
+    seen.send(STREAM_HEAD + chunk(thought := event("Hm").replace(b"content", b"reasoning")))
+    await until(lambda: gateway.inner.fleet.backends[slow.url].is_stalled)
+    checks = slow.checks
+    await until(lambda: slow.checks > checks + 2)
+    seen.send(chunk(DONE) + END)
+    assert (await request).body == thought + DONE
 
 
 async def test_a_healthy_replica_without_progress_is_left_by_all_until_it_moves(rig, impatient):

@@ -18,6 +18,7 @@ from warmgate.engine.sim.engine import Engine
 from warmgate.engine.sim.routes import Routes
 from warmgate.gateway.resume import transcript
 from warmgate.gateway.resume.continuation import Continuation
+from warmgate.gateway.resume.seams import split
 from warmgate.gateway.resume.shapes import Answer
 from warmgate.gateway.resume.splice import Splice
 
@@ -31,7 +32,9 @@ async def sim(rig):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     running = asyncio.create_task(engine.run())
-    yield Breaking(rig, f"http://127.0.0.1:{runner.addresses[0][1]}")
+    breaking = Breaking(rig, f"http://127.0.0.1:{runner.addresses[0][1]}")
+    breaking.engine = engine
+    yield breaking
     running.cancel()
     await runner.cleanup()
 
@@ -94,8 +97,8 @@ async def test_a_template_that_rewrites_the_answer_is_bypassed(sim, monkeypatch)
         await read(gateway, body | {"tools": [{"type": "function"}]})
 
 
-async def test_an_engine_that_writes_another_last_word_is_asked_again(sim, monkeypatch):
-    gateway, body = await sim.gateway(), chat(max_tokens=8, temperature=0, **USAGE)
+async def test_an_engine_that_writes_another_overlap_is_asked_again(sim, monkeypatch):
+    gateway, body = await sim.gateway(), chat(max_tokens=8, temperature=0, stop="!?", **USAGE)
     undisturbed, generate, calls = await read(gateway, body), text.generate, []
 
     def fickle(prompt, count):
@@ -197,3 +200,20 @@ def test_text_that_the_client_has_is_skipped_however_events_divide_it():
             with contextlib.suppress(IndexError):
                 rest.read(transcript.data_of(splice.feed(b"data: %b\n\n" % sent))[0])
         assert (rest.text, rest.head) == ("wn!", {"id": "first"})
+
+
+def test_events_tell_where_tokens_end():
+    tokens = ["The", " qu", "ick", "\n", "\n"]
+    assert split(tokens, 0, False) == (tokens, "")
+    assert split(["", *tokens], 0, True) == (tokens[:3], "\n\n")
+    lagging = ["T", "he ", "qui", "c", "k"]  # as vLLM sends them under a `stop` of three characters
+    assert split(lagging[:4], 2, True) == (["The", " qu"], "ic")
+    assert split(lagging[:4], 2, False) == (["The", " qu", "ic"], "")
+
+
+async def test_a_chat_without_a_limit_gets_none_on_the_other_route(sim, monkeypatch):
+    monkeypatch.setattr(text, "_text", lambda content: str(content).strip())
+    monkeypatch.setattr(sim.engine, "max_length", 50)
+    gateway, sim.cuts = await sim.gateway(), [4]
+    [usage] = (await read(gateway, chat(**USAGE)))["usage"]
+    assert usage["total_tokens"] == 50

@@ -18,14 +18,13 @@ CHAT = {"model": CHAT_MODEL, "messages": STORY, "temperature": 0, "max_tokens": 
 COMPLETION = {"model": CHAT_MODEL, "prompt": "The capital of Fra", "temperature": 0, **USAGE}
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 EXACT = {
-    "chat": CHAT,
+    "chat": CHAT | {"max_tokens": 20},
     "completion": COMPLETION,
     "token ids": COMPLETION | {"prompt": [504, 3575, 282], "max_tokens": 8, "echo": False},
     "stop": COMPLETION | {"prompt": "1, 2, 3,", "stop": [" 6, 7", "never"], "max_tokens": 30},
     "kept stop": COMPLETION
     | {"prompt": "1, 2, 3,", "stop": ", 5, 6", "include_stop_str_in_output": True},
-    "its own end": CHAT
-    | {"messages": [{"role": "user", "content": "What is 2+2?"}], "max_tokens": None},
+    "no limit": CHAT | {"max_tokens": None, "stop_token_ids": [42]},  # a colon
     "tools": CHAT | {"tools": [TOOL], "tool_choice": "auto", "parallel_tool_calls": False},
     "the rest": CHAT
     | {"messages": [{"role": "user", "content": [{"type": "text", "text": "Name a river."}]}]}
