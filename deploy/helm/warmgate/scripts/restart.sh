@@ -1,0 +1,9 @@
+# Under Ray's autoscaler, KubeRay sets restartPolicy: Never, and watches only Ray's container.
+trap 'kill $child 2>/dev/null; wait $child; exit' TERM
+while :; do
+  "$@" &
+  child=$!
+  wait $child
+  echo "The gateway ended with status $?. Starting it again."
+  sleep 1
+done

@@ -1,0 +1,114 @@
+{{/* One group of a RayCluster: (dict "root" ROOT "group" SETTINGS "isHead" BOOL). */}}
+{{- define "warmgate.rayGroup" -}}
+{{- $root := .root }}
+{{- $values := $root.Values }}
+{{- $pod := mergeOverwrite (deepCopy $values.pod) (deepCopy .group) }}
+{{- $cache := .group.modelCache | default $values.pod.modelCache | default (dict "emptyDir" dict) }}
+{{- $controller := ternary "127.0.0.1" (include "warmgate.host" (list $root "head-svc")) .isHead | printf "http://%s:8001" }}
+{{- $seconds := include "warmgate.seconds" $root | fromYaml }}
+
+{{- $hasGpus := false }}
+{{- range $name, $count := $pod.resources.limits }}
+{{- if and (regexMatch "gpu$|^nvidia.com/mig-" $name) (int $count) }}
+{{- $hasGpus = true }}
+{{- $taint := hasPrefix "nvidia.com/" $name | ternary "nvidia.com/gpu" $name }}
+{{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" $taint "operator" "Exists" "effect" "NoSchedule") | uniq) }}
+{{- end }}
+{{- end }}
+
+{{- /* Only small values pass through Ray's object store, which would take 30% of the memory. */}}
+{{- $start := dict "node-ip-address" "$POD_IP" "node-name" "$POD_NAME" "node-manager-port" "6380" "object-store-memory" "100000000" }}
+{{- if not $hasGpus }}
+{{- /* Some runtimes show a node's cards to a pod that asked for none. */}}
+{{- $_ := set $start "num-gpus" "0" }}
+{{- end }}
+{{- if .isHead }}
+{{- $_ := set $start "include-dashboard" "false" }}
+{{- if and $values.workers (not $hasGpus) }}{{ $_ := set $start "num-cpus" "0" }}{{ end }}
+{{- end }}
+{{- range $flag, $value := $pod.rayStartParams }}
+{{- $_ := set $start $flag (kindIs "string" $value | ternary $value (toJson $value)) }}
+{{- end }}
+
+{{- $secrets := dict "WARMGATE_CLUSTER_TOKEN" "clusterToken" "RAY_AUTH_TOKEN" "rayToken" "HF_TOKEN" "hubToken" }}
+{{- $shared := dict "root" $root "pod" $pod "hasFile" .isHead -}}
+rayStartParams: {{- toYaml $start | nindent 2 }}
+template:
+  metadata: {{- include "warmgate.podMetadata" $shared | nindent 4 }}
+  spec:
+    {{- include "warmgate.podSpec" $shared | nindent 4 }}
+    # Only Ray's autoscaler calls Kubernetes.
+    automountServiceAccountToken: {{ and .isHead $values.autoscaling.enabled }}
+    containers:
+      # KubeRay takes the first container for Ray's.
+      - name: ray
+        {{- include "warmgate.image" $root | nindent 8 }}
+        args:
+          - bash
+          - -c
+          - |
+            {{- if .isHead }}{{ $root.Files.Get "scripts/controller.sh" | trim | nindent 12 }}{{ end }}
+            {{- $root.Files.Get "scripts/ray.sh" | trim | nindent 12 }}
+        env: {{- include "warmgate.env" (list $root $secrets (include "warmgate.rayEnv" . | fromYaml) $pod.env) | nindent 10 }}
+        {{- with $pod.envFrom }}
+        envFrom: {{- toYaml . | nindent 10 }}
+        {{- end }}
+        ports:
+          - {name: raylet, containerPort: 6380}
+          {{- if .isHead }}
+          - {name: gcs-server, containerPort: 6379}
+          - {name: control, containerPort: 8001}
+          {{- end }}
+        # KubeRay's own probes ask the dashboard's agent, which plain `ray` does not have.
+        readinessProbe:
+          tcpSocket: {port: raylet}
+          periodSeconds: 2
+          timeoutSeconds: 2
+        livenessProbe:
+          tcpSocket: {port: raylet}
+          initialDelaySeconds: 120
+          periodSeconds: 5
+          timeoutSeconds: 5
+          failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+                - bash
+                - -c
+                - |
+                  {{- $root.Files.Get "scripts/leave.sh" | trim | nindent 18 }}
+                - leave
+                - {{ quote $controller }}
+                - {{ quote $seconds.unready }}
+                - {{ quote $seconds.drain }}
+                - {{ ternary "head" "worker" .isHead }}
+        resources: {{- toYaml $pod.resources | nindent 10 }}
+        securityContext: {{- toYaml $pod.containerSecurityContext | nindent 10 }}
+        volumeMounts:
+          - {name: shm, mountPath: /dev/shm}
+          - {name: model-cache, mountPath: /home/warmgate/.cache}
+          {{- if .isHead }}
+          - {name: config, mountPath: /etc/warmgate, readOnly: true}
+          {{- end }}
+          {{- with $pod.volumeMounts }}{{ toYaml . | nindent 10 }}{{ end }}
+      - {{ include "warmgate.gatewayContainer" (dict "root" $root "command" (list "warmgate" "gateway" "--controller" $controller) "securityContext" $values.pod.containerSecurityContext) | indent 8 | trim }}
+    volumes:
+      - name: shm
+        emptyDir: {medium: Memory, sizeLimit: {{ $pod.shmSize }}}
+      - name: model-cache
+        {{- toYaml $cache | nindent 8 }}
+      {{- include "warmgate.volumes" $shared | trim | nindent 6 }}
+{{- end }}
+
+{{- define "warmgate.rayEnv" -}}
+POD_IP: {fieldRef: {fieldPath: status.podIP}}
+POD_NAME: {fieldRef: {fieldPath: metadata.name}}
+RAY_AUTH_MODE: token
+RAY_USAGE_STATS_ENABLED: "0"
+# preStop has drained by then. Ray would wait another 30 s for actors that never leave.
+RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"
+# Otherwise an idle Python starts for each CPU.
+RAY_enable_worker_prestart: "0"
+RAY_prestart_worker_first_driver: "0"
+{{- end }}

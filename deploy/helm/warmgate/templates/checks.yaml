@@ -1,0 +1,46 @@
+{{- /* What the schema cannot say, or not in helpful words. */}}
+{{- $values := .Values }}
+{{- $file := include "warmgate.file" . | fromYaml }}
+{{- $hasKeys := include "warmgate.secret" (list . "apiKeys") }}
+
+{{- if not $values.image.repository }}
+{{- fail "Set image.repository. No image is published: build one from the Dockerfile, and push it to a registry of yours." }}
+{{- end }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) }}
+{{- fail "Services are named after the release, so its name must start with a letter, hold no dot, and have at most 40 characters." }}
+{{- end }}
+{{- if eq (empty $hasKeys) (not $values.noAuth) }}
+{{- fail "Set either secrets.apiKeys (its value or existingSecret), or noAuth=true to let in anyone who can reach the Service." }}
+{{- end }}
+{{- range $name, $secret := $values.secrets }}
+{{- if and $secret.value $secret.existingSecret }}
+{{- fail (printf "secrets.%s has both a value and an existingSecret. Keep one." $name) }}
+{{- end }}
+{{- end }}
+{{- with $file.Error }}
+{{- fail (print "config is not a warmgate.yaml. To pass a file, use --set-file config=FILE. " .) }}
+{{- end }}
+{{- if and $values.monitoring.scrapeConfig $hasKeys (not (include "warmgate.secret" (list . "metricsKey"))) }}
+{{- fail "monitoring.scrapeConfig needs secrets.metricsKey: one of the clients' keys, for Prometheus." }}
+{{- end }}
+
+{{- if eq $values.mode "proxy" }}
+{{- if not (or $values.proxy.selector $values.proxy.upstreams) }}
+{{- fail "mode=proxy needs proxy.selector or proxy.upstreams." }}
+{{- end }}
+{{- if or $file.models $values.workers $values.autoscaling.enabled $values.faultTolerance.redisAddress }}
+{{- fail "mode=proxy starts no Ray and no model. Leave out config.models, workers, autoscaling and faultTolerance." }}
+{{- end }}
+{{- else }}
+{{- if not $file.models }}
+{{- fail "config lists no models. Write them in the values, or use --set-file config=warmgate.yaml." }}
+{{- end }}
+{{- if and $values.autoscaling.enabled (not $values.workers) }}
+{{- fail "autoscaling needs a group in workers." }}
+{{- end }}
+{{- range $name, $group := $values.workers }}
+{{- if and (hasKey $group "maxReplicas") (lt (int $group.maxReplicas) (int $group.replicas)) }}
+{{- fail (printf "workers.%s.maxReplicas is below its replicas." $name) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,9 @@
+{{- if .Values.config }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "warmgate.labels" . | nindent 4 }}
+data: {{- dict "warmgate.yaml" (include "warmgate.file" .) | toYaml | nindent 2 }}
+{{- end }}

@@ -1,0 +1,39 @@
+{{- $monitoring := .Values.monitoring }}
+{{- if $monitoring.podMonitor }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "warmgate.labels" . | nindent 4 }}
+    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "warmgate.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - {port: http, path: /metrics, interval: {{ $monitoring.interval }}}
+{{- end }}
+{{- if $monitoring.scrapeConfig }}
+{{- $key := include "warmgate.secret" (list . "metricsKey") }}
+---
+apiVersion: monitoring.coreos.com/v1alpha1
+kind: ScrapeConfig
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "warmgate.labels" . | nindent 4 }}
+    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  scrapeInterval: {{ $monitoring.interval }}
+  {{- with $key }}
+  authorization:
+    credentials: {{ . }}
+  {{- end }}
+  httpSDConfigs:
+    - url: http://{{ include "warmgate.host" (list . "gateways") }}:8000/metrics/targets
+      refreshInterval: {{ $monitoring.interval }}
+      {{- with $key }}
+      authorization:
+        credentials: {{ . }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,251 @@
+"""What the chart renders, and what a real API server makes of it."""
+
+import os
+
+import pytest
+import yaml
+
+from tests.support.chart import CHART, KEY, REQUIRED, ApiServer, Helm, example, one
+from tests.support.kuberay import with_pods
+from warmgate.engine.config_file import load_config
+from warmgate.routing.table import GatewaySettings
+
+EXAMPLES = sorted(path.stem for path in (CHART / "examples").iterdir())
+TWO_NODES = example("two-nodes")
+OPTIONS = {
+    "image": {"tag": "7", "pullSecrets": ["registry"]},
+    "secrets": {
+        "apiKeys": {"value": "", "existingSecret": "keys", "key": "all"},
+        "hubToken": {"value": "for-the-hub"},
+        "upstreamKeys": {"value": "for-upstreams"},
+        "metricsKey": {"existingSecret": "prometheus"},
+    },
+    "pod": {
+        "labels": {"team": "search"},
+        "annotations": {"note": "any"},
+        "env": {"BYTES": 1073741824, "ON": True, "AT": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        "envFrom": [{"secretRef": {"name": "bucket"}}],
+        "volumes": [{"name": "adapters", "emptyDir": {}}],
+        "volumeMounts": [{"name": "adapters", "mountPath": "/adapters"}],
+        "modelCache": {"persistentVolumeClaim": {"claimName": "weights"}},
+        "nodeSelector": {"pool": "models"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+    },
+    "service": {"name": "api", "type": "LoadBalancer", "port": 80, "annotations": {"lb": "inner"}},
+    "serviceAccount": {"annotations": {"role": "reads-weights"}},
+    "disruptionBudget": {"protectHead": True},
+    "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "search"}}}]},
+    "monitoring": {"podMonitor": True, "scrapeConfig": True, "labels": {"release": "prometheus"}},
+}
+AUTOSCALING = {"autoscaling": {"enabled": True}, "workers": {"gpu": {"maxReplicas": 6}}}
+RAY_OPTIONS = {
+    "faultTolerance": {"redisAddress": "valkey:6379", "redisUsername": "ray"},
+    "secrets": {"redisPassword": {"value": "for-redis"}},
+    "head": {"modelCache": {"emptyDir": {}}},
+    "workers": {
+        "gpu": {"resources": {"limits": {"rdma/ib": 1}}, "env": {"ON": "0"}},
+        "cpu": {"replicas": 1, "resources": {"requests": {"cpu": "1500m"}}},
+    },
+}
+CASES = {name: [example(name)] for name in EXAMPLES} | {
+    "ray-options": [TWO_NODES, OPTIONS, RAY_OPTIONS, AUTOSCALING],
+    "proxy-options": [example("proxy"), OPTIONS],
+    "bare-proxy": [
+        {"mode": "proxy", "proxy": {"upstreams": ["a:1", "b:2"]}},
+        {"noAuth": True, "secrets": {"apiKeys": {"value": ""}}},
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def helm(tmp_path_factory):
+    return Helm(tmp_path_factory.mktemp("helm"))
+
+
+@pytest.fixture(scope="module")
+def api(launch_once, helm):
+    server = ApiServer(launch_once, helm.kubeconfig)
+    strictest = {"name": "models", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    assert not server.create({"apiVersion": "v1", "kind": "Namespace", "metadata": strictest})
+    assert not server.create(one(helm.render(TWO_NODES), "ServiceAccount"))  # pods need it
+    return server
+
+
+def refusals(api, objects):
+    found = [api.create(thing, dry=True) for thing in with_pods(objects)]
+    return [refusal for refusal in found if refusal and "AlreadyExists" not in refusal]
+
+
+def env_of(container):
+    return {one["name"]: one.get("value") or one["valueFrom"] for one in container["env"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_the_api_server_accepts_every_object_and_pod(api, helm, case):
+    assert refusals(api, helm.render(*CASES[case])) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mistake", "refusal"),
+    [
+        ({"tolerations": [{"keys": "spot", "operator": "Exists"}]}, "unknown field"),
+        ({"volumeMounts": [{"name": "absent", "mountPath": "/a"}]}, "Not found"),
+        ({"containerSecurityContext": {"allowPrivilegeEscalation": True}}, "PodSecurity"),
+    ],
+)
+def test_the_api_server_refuses_a_wrong_pod(api, helm, mistake, refusal):
+    found = refusals(api, helm.render(TWO_NODES, {"workers": {"gpu": mistake}}))
+    assert found and all(refusal in text for text in found)
+
+
+@pytest.mark.slow
+def test_only_kuberays_own_definition_refuses_a_wrong_cluster(api, helm):
+    cluster = one(helm.render(TWO_NODES), "RayCluster")
+    cluster["spec"]["headGroupSpec"]["headServices"] = {}
+    is_refused = "unknown field" in (api.create(cluster, dry=True) or "")
+    assert is_refused == bool(os.environ.get("RAYCLUSTER_CRD"))
+
+
+@pytest.mark.slow
+def test_the_service_moves_to_a_second_release_and_back(api, helm):
+    def service():
+        spec = api.get("v1", "Service", "default", "api")["spec"]
+        return spec["clusterIP"], spec["selector"]["warmgate/release"]
+
+    def move_to(release):
+        taking = ("--reuse-values", "--set", "service.create=true", "--take-ownership")
+        helm("upgrade", release, CHART, *taking)
+
+    values = [REQUIRED, TWO_NODES, {"service": {"name": "api"}}]
+    helm("install", "blue", CHART, values=values)
+    address, _ = service()
+    helm("install", "green", CHART, "--set", "image.tag=next,service.create=false", values=values)
+    assert service() == (address, "blue")
+    for release in ("green", "blue", "green"):
+        move_to(release)
+        assert service() == (address, release)
+    helm("uninstall", "blue")
+    assert not api.get("ray.io/v1", "RayCluster", "default", "blue")
+    assert service() == (address, "green")
+
+
+@pytest.mark.slow
+def test_an_upgrade_keeps_the_tokens_and_the_autoscalers_choice(api, helm):
+    def cluster():
+        return api.get("ray.io/v1", "RayCluster", "default", "kept")
+
+    helm("install", "kept", CHART, values=[REQUIRED, TWO_NODES, AUTOSCALING])
+    before = api.get("v1", "Secret", "default", "kept-secrets")["data"]
+    assert len(set(before.values())) == 3
+    scaled = cluster()
+    scaled["spec"]["workerGroupSpecs"][0] |= {"replicas": 5, "scaleStrategy": {}}
+    path = api.path("ray.io/v1", "RayCluster", "default")
+    assert api.ask("PUT", f"{path}/kept?fieldManager=autoscaler", scaled)[0] == 200
+
+    force = ["--force-conflicts"] if "--force-conflicts" in helm("upgrade", "--help") else []
+    helm("upgrade", "kept", CHART, "--reuse-values", "--set", "secrets.apiKeys.value=new", *force)
+    after = api.get("v1", "Secret", "default", "kept-secrets")["data"]
+    assert after == before | {"api-keys": "bmV3"}
+    assert cluster()["spec"]["workerGroupSpecs"][0]["replicas"] == 5
+
+
+def test_rays_autoscaler_reads_the_cluster(helm):
+    from ray.autoscaler._private.kuberay.autoscaling_config import (
+        _derive_autoscaling_config_from_ray_cr as read,
+    )
+
+    kinds = read(one(helm.render(TWO_NODES, AUTOSCALING), "RayCluster"))["available_node_types"]
+    gpu = kinds["gpu"]
+    assert (gpu["min_workers"], gpu["max_workers"], gpu["resources"]["GPU"]) == (2, 6, 1)
+    assert kinds["headgroup"]["resources"]["CPU"] == 0
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_warmgate_reads_each_examples_file(helm, tmp_path, name):
+    values = example(name)
+    values["config"].setdefault("gateway", {})["limits"] = {"buffered_bytes": 2**33}
+    text = one(helm.render(values), "ConfigMap")["data"]["warmgate.yaml"]
+    (tmp_path / "file").write_text(text)
+    config = load_config(tmp_path / "file", with_models=name != "proxy")
+    assert config.gateway.limits.buffered_bytes == 2**33
+    assert len(config.models) == len(values["config"].get("models", []))
+
+
+def test_a_file_passes_as_written_and_sets_the_time_to_end(helm, tmp_path):
+    text = "# {{ kept }}\r\ngateway: {limits: {drain-seconds: 600.5}}\r\nmodels: [{source: m}]"
+    (tmp_path / "file").write_text(text, newline="")
+    objects = with_pods(helm.render(flags=["--set-file", f"config={tmp_path / 'file'}"]))
+    assert one(objects, "ConfigMap")["data"]["warmgate.yaml"] == text
+    assert 610 < one(objects, "Pod")["spec"]["terminationGracePeriodSeconds"] < 700
+
+
+def test_pods_get_as_long_to_end_as_warmgate_takes_by_default(helm):
+    limits = GatewaySettings().limits
+    same = {"drain_seconds": limits.drain_seconds, "unready_seconds": limits.unready_seconds}
+    spelt_out = helm.render(TWO_NODES, {"config": {"gateway": {"limits": same}}})
+    assert one(helm.render(TWO_NODES), "RayCluster") == one(spelt_out, "RayCluster")
+
+
+def test_settings_reach_the_pods_that_they_are_for(helm):
+    objects = with_pods(helm.render(*CASES["ray-options"]))
+    head, gpu, cpu = (
+        one(objects, "Pod", f"llm-{group}-0")["spec"] for group in ("headgroup", "gpu", "cpu")
+    )
+    assert [t["key"] for t in gpu["tolerations"]] == ["spot", "nvidia.com/gpu"]
+    assert [t["key"] for t in cpu["tolerations"]] == ["spot"]
+    assert {"name": "model-cache", "emptyDir": {}} in head["volumes"]
+    assert {"name": "model-cache", **OPTIONS["pod"]["modelCache"]} in gpu["volumes"]
+    assert [env_of(pod["containers"][0])["ON"] for pod in (gpu, cpu)] == ["0", "true"]
+    assert [pod["automountServiceAccountToken"] for pod in (head, gpu)] == [True, False]
+    ray, gateway = map(env_of, gpu["containers"])
+    assert ray["BYTES"] == "1073741824"
+    assert ray["HF_TOKEN"] == {"secretKeyRef": {"name": "llm-secrets", "key": "hub-token"}}
+    assert sorted(gateway) == ["WARMGATE_API_KEYS_FILE", "WARMGATE_CLUSTER_TOKEN"]
+    assert one(objects, "PodDisruptionBudget", "llm")["spec"]["minAvailable"] == 2
+    assert "api-keys" not in one(objects, "Secret")["data"]
+
+
+@pytest.mark.parametrize("case", ["ray-options", "proxy-options"])
+def test_every_selector_finds_its_pods(helm, case):
+    objects = with_pods(helm.render(*CASES[case]))
+    labels = [thing["metadata"]["labels"] for thing in objects if thing["kind"] == "Pod"]
+
+    def count(selector):
+        return sum(selector.items() <= own.items() for own in labels)
+
+    assert count(one(objects, "Service", "api")["spec"]["selector"]) == len(labels)
+    assert count(one(objects, "PodMonitor")["spec"]["selector"]["matchLabels"]) == len(labels)
+    assert count(one(objects, "NetworkPolicy")["spec"]["podSelector"]["matchLabels"]) == len(labels)
+    budgets = [thing["spec"] for thing in objects if thing["kind"] == "PodDisruptionBudget"]
+    # A pod under two budgets can never be evicted.
+    assert sum(count(budget["selector"]["matchLabels"]) for budget in budgets) == len(labels)
+
+
+def test_no_secret_is_written_in_the_clear(helm):
+    text = yaml.safe_dump(helm.render(TWO_NODES, RAY_OPTIONS))
+    assert KEY not in text and "for-redis" not in text
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("image.repository=", "No image is published"),
+        ("secrets.apiKeys.value=", "noAuth=true"),
+        ("noAuth=true", "either secrets.apiKeys"),
+        ("secrets.apiKeys.existingSecret=keys", "Keep one"),
+        ("config=warmgate.yaml", "--set-file"),
+        ("config.models=null", "lists no models"),
+        ("workers.gpu.maxReplicas=1", "below its replicas"),
+        ("workers.gpu.replica=1", "replica"),
+        ("workers.other.replicas=1", "resources"),
+        ("mode=proxy", "proxy.selector"),
+        ("mode=proxy,proxy.selector.app=vllm", "starts no Ray"),
+        ("monitoring.scrapeConfig=true", "secrets.metricsKey"),
+    ],
+)
+def test_wrong_values_are_refused_with_the_way_out(helm, flag, message):
+    values = [REQUIRED, TWO_NODES]
+    done = helm.run("template", "llm", CHART, "--set", flag, values=values)
+    assert done.returncode and message in done.stderr
