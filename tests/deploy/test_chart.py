@@ -23,7 +23,11 @@ OPTIONS = {
     "pod": {
         "labels": {"team": "search"},
         "annotations": {"note": "any"},
-        "env": {"BYTES": 1073741824, "ON": True, "AT": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        "env": {
+            "BYTES": 1073741824,
+            "ON": True,
+            "AT": {"fieldRef": {"fieldPath": "spec.nodeName"}},
+        },
         "envFrom": [{"secretRef": {"name": "bucket"}}],
         "volumes": [{"name": "adapters", "emptyDir": {}}],
         "volumeMounts": [{"name": "adapters", "mountPath": "/adapters"}],

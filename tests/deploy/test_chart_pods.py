@@ -62,9 +62,9 @@ def delete(kubernetes, *pods):
 
 def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(helm, kubernetes):
     values = example("two-nodes")
-    sim = {"engine": "sim", "gpu": 0.5}
-    values["config"]["models"][0] |= sim | {"engine_args": {"sim_load_seconds": 2}}
-    values["config"]["gateway"] = {"limits": {"unready_seconds": 1}}
+    values["config"]["models"][0] |= {"engine": "sim", "engine_args": {"sim_load_seconds": 3}}
+    # Resuming would hide a stream that was cut.
+    values["config"]["gateway"] = {"resume": False, "limits": {"unready_seconds": 1}}
     first = helm.render(values)
     head, *workers = kubernetes.apply(with_pods(first))
     token = kubernetes.secret("llm-secrets", "cluster-token")
@@ -92,8 +92,8 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     kubernetes.until(lambda: not controller.is_running() and replicas("ready"))
 
     # An upgrade brings another model and another key to the pods that run.
-    slow = {"name": "slow", "source": "slow", "engine_args": {"sim_step_seconds": 0.05}}
-    values["config"]["models"].append(slow | sim)
+    slow = {"source": "slow", "engine": "sim", "gpu": 0, "cpus": 1}
+    values["config"]["models"].append(slow | {"engine_args": {"sim_step_seconds": 0.05}})
     secrets = {
         "apiKeys": {"value": f"{KEY},another"},
         "clusterToken": {"value": token},
@@ -154,7 +154,8 @@ def test_proxies_find_the_servers_and_each_other(helm, kubernetes):
 
     def is_whole(proxy):
         metrics = proxy.http("/metrics")[2].decode()
-        return all(word in metrics for word in (first.host.address, second.host.address, "PEERS"))
+        wanted = (first.host.address, second.host.address, "warmgate_peers 1")
+        return all(text in metrics for text in wanted)
 
     kubernetes.until(lambda: kubernetes.behind("llm") == proxies and all(map(is_whole, proxies)))
     assert [chat(proxy)[0] for proxy in proxies] == [200, 200]

@@ -74,7 +74,9 @@ class Container:
             )
 
     def _expand(self, text):
-        return re.sub(r"\$\$|\$\((\w+)\)", lambda m: self.env.get(m[1], m[0]) if m[1] else "$", text)
+        return re.sub(
+            r"\$\$|\$\((\w+)\)", lambda m: self.env.get(m[1], m[0]) if m[1] else "$", text
+        )
 
     def _value(self, variable):
         if "value" in variable:
@@ -174,6 +176,7 @@ class Pod:
         self.folder, self.containers, self.is_ready = cluster.folder / self.name, {}, False
         self._to_initialize = list(self.spec.get("initContainers", []))
         self.initializing = None
+        self.folder.mkdir()
         self.update_volumes()
 
     def update_volumes(self):
@@ -244,7 +247,7 @@ class Cluster:
         (self.dns / "next").write_text("\n".join(lines) + "\n")
         (self.dns / "next").rename(self.dns / "hosts")
 
-    def until(self, condition, seconds=120):
+    def until(self, condition, seconds=60):
         """Containers start, probes run and names are published only during this."""
 
         def holds():
