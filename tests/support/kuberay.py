@@ -23,7 +23,9 @@ def _ray_start(group, resources, head):
         flags["num-cpus"] = _amount(cpus)
     if "memory" in limits:
         flags["memory"] = _amount(limits["memory"])
-    flags |= {"num-gpus": count for name, count in limits.items() if name.endswith("gpu")}
+    for name in limits:
+        if name.endswith("gpu"):
+            flags["num-gpus"] = limits[name]
     flags |= {"address": f"{head}:6379"} if head else {"dashboard-host": "0.0.0.0"}
     flags |= {"metrics-export-port": 8080, "dashboard-agent-listen-port": 52365}
     flags |= group["rayStartParams"] | {"block": "true"}
