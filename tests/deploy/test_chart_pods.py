@@ -86,10 +86,11 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     assert replica["id"] in head.containers["ray"].execute("warmgate", "status").stdout
 
     # The controller comes back, and adopts what runs.
-    [controller] = head.containers["ray"].processes("warmgate", "serve")
+    controller = head.containers["ray"].processes("warmgate", "serve")[0]
     controller.kill()
     assert chat(workers[1])[0] == 200
-    kubernetes.until(lambda: not controller.is_running() and replicas("ready"))
+    kubernetes.until(lambda: "status 137" in kubernetes.logs())
+    kubernetes.until(lambda: replicas("ready"))
 
     # An upgrade brings another model and another key to the pods that run.
     slow = {"source": "slow", "engine": "sim", "gpu": 0, "cpus": 1}
@@ -109,15 +110,14 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     # One pod ends under a stream, which enters by it and runs on it.
     leaving, staying = sorted(workers, key=lambda p: p.name != ready["slow"]["parts"][0]["node"])
     stream = begin_stream(leaving, "slow", 100)
-    printed = delete(kubernetes, leaving)
+    assert "holds no replica" in delete(kubernetes, leaving)
     assert_whole(stream)
-    assert "error" not in printed.lower(), printed
     kubernetes.until(lambda: chat(head, "slow")[0] == 200)
     assert [r["parts"][0]["node"] for r in replicas("ready")] == [staying.name]
 
     # All end at once, as under `helm uninstall`.
     stream = begin_stream(head, "slow", 120)
-    delete(kubernetes, head, staying)
+    assert delete(kubernetes, head, staying).count("holds no replica") == 2
     assert_whole(stream)
 
 

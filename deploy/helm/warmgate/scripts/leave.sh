@@ -1,6 +1,13 @@
 controller=$1 unready=$2 drain=$3 role=$4
+in_time() { ((SECONDS <= unready + drain)); }
 # If all pods end at once, replicas must stay in rotation for as long as gateways accept.
 sleep $((unready + 1))
-# Without a controller, nobody knows when the requests have finished.
-warmgate drain "$POD_IP" --leaving --controller "$controller" || [ "$role" = head ] ||
-  sleep $((SECONDS < unready + drain ? unready + drain - SECONDS : 0))
+warmgate drain "$POD_IP" --leaving --controller "$controller"
+status=$?
+if [ "$role" = head ]; then
+  # Workers that end with us need Ray and the controller until they have drained.
+  while sleep 1 && in_time && [[ $(warmgate status --json) =~ \"(draining|stopping)\" ]]; do :; done
+elif ((status)); then
+  # Without a controller, nobody knows when the requests have finished.
+  while in_time; do sleep 1; done
+fi
