@@ -10,6 +10,7 @@ import pytest
 from tests.support.chart import KEY, Helm, example, one
 from tests.support.kuberay import with_pods
 from tests.support.pods import Cluster
+from tests.support.waiting import require_program
 
 pytestmark = pytest.mark.slow
 
@@ -61,10 +62,13 @@ def delete(kubernetes, *pods):
 
 
 def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(helm, kubernetes):
+    require_program("wget")
     values = example("two-nodes")
     values["config"]["models"][0] |= {"engine": "sim", "engine_args": {"sim_load_seconds": 3}}
     # Resuming would hide a stream that was cut.
     values["config"]["gateway"] = {"resume": False, "limits": {"unready_seconds": 1}}
+    values["monitoring"] = {"scrapeConfig": True}
+    values["secrets"] = {"metricsKey": {"value": KEY}}
     first = helm.render(values)
     head, *workers = kubernetes.apply(with_pods(first))
     token = kubernetes.secret("llm-secrets", "cluster-token")
@@ -84,6 +88,23 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     assert [chat(pod)[0] for pod in kubernetes.pods] == [200] * 3
     assert chat(head, key="wrong")[0] == 401
     assert replica["id"] in head.containers["ray"].execute("warmgate", "status").stdout
+
+    # Prometheus finds the controller and the engine where its ScrapeConfig says.
+    [discovery] = one(first, "ScrapeConfig")["spec"]["httpSDConfigs"]
+    header = "Authorization: Bearer " + kubernetes.secret(
+        **discovery["authorization"]["credentials"]
+    )
+
+    def fetch(url):
+        done = head.containers["gateway"].execute("wget", "-qO-", "--header", header, url)
+        assert done.returncode == 0, url
+        return done.stdout
+
+    pages = [
+        fetch(f"http://{found['targets'][0]}{found['labels']['__metrics_path__']}")
+        for found in json.loads(fetch(discovery["url"]))
+    ]
+    assert sorted("vllm:" in page for page in pages) == [False, True]
 
     # The controller comes back, and adopts what runs.
     controller = head.containers["ray"].processes("warmgate", "serve")[0]

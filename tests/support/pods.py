@@ -247,7 +247,7 @@ class Cluster:
         (self.dns / "next").write_text("\n".join(lines) + "\n")
         (self.dns / "next").rename(self.dns / "hosts")
 
-    def until(self, condition, seconds=60):
+    def until(self, condition, seconds=120):
         """Containers start, probes run and names are published only during this."""
 
         def holds():

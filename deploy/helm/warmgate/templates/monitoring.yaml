@@ -11,7 +11,12 @@ spec:
   selector:
     matchLabels: {{- include "warmgate.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - {port: http, path: /metrics, interval: {{ $monitoring.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ $monitoring.interval }}
+      # The alerts know a gateway by this label.
+      relabelings:
+        - {action: replace, targetLabel: role, replacement: gateway}
 {{- end }}
 {{- if $monitoring.scrapeConfig }}
 {{- $key := include "warmgate.secret" (list . "metricsKey") }}
