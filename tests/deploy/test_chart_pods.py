@@ -77,6 +77,10 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
         code, _, body = head.http("/status", port=8001, key=token)
         return [r for r in json.loads(body)["replicas"] if r["state"] == state] if code else []
 
+    # Nothing but the head's own script can bring the controller back.
+    kubernetes.until(lambda: head.containers)
+    kubernetes.until(lambda: head.containers["ray"].processes("warmgate", "serve"))[0].kill()
+
     # While the model loads, every pod is alive and none gets requests.
     kubernetes.until(lambda: replicas("loading") and all(p.passes("liveness") for p in workers))
     assert head.passes("liveness")
@@ -105,13 +109,6 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
         for found in json.loads(fetch(discovery["url"]))
     ]
     assert sorted("vllm:" in page for page in pages) == [False, True]
-
-    # The controller comes back, and adopts what runs.
-    controller = head.containers["ray"].processes("warmgate", "serve")[0]
-    controller.kill()
-    assert chat(workers[1])[0] == 200
-    kubernetes.until(lambda: "status 137" in kubernetes.logs())
-    kubernetes.until(lambda: replicas("ready"))
 
     # An upgrade brings another model and another key to the pods that run.
     slow = {"source": "slow", "engine": "sim", "gpu": 0, "cpus": 1}

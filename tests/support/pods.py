@@ -5,6 +5,7 @@ that stands in for the image: the system's programs and this Python, read-only, 
 """
 
 import base64
+import compileall
 import contextlib
 import re
 import shlex
@@ -29,7 +30,8 @@ _IMAGE_ENV = {
     "HF_HOME": f"{_HOME}/.cache/huggingface",
 }
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ssl"]
-_OURS = [sys.base_prefix, sys.prefix, str(Path(__file__).parents[2])]
+_SOURCE = Path(__file__).parents[2]
+_OURS = [sys.base_prefix, sys.prefix, str(_SOURCE)]
 
 
 def _swap_in(folder, files):
@@ -217,6 +219,8 @@ class Cluster:
         self.folder, self._network = folder, network
         self.dns, self.objects, self.pods = folder / "dns", [], []
         self.dns.mkdir()
+        for name in ("routing", "gateway", "engine", "cli"):  # as pip does for an image
+            compileall.compile_dir(_SOURCE / name, quiet=2)
 
     def apply(self, objects):
         """Makes the pods that are new, and updates the volumes of the others."""
