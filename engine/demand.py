@@ -41,6 +41,8 @@ class Demand(Struct, frozen=True):
         node = state.node
         if why := state.problem or state.unfit_for.get(self.model):
             return why
+        if not self.gpu and not node.cpus:  # as a head that is kept free of work
+            return "it offers no CPU"
         if self.accelerator and node.gpus and not _is_kind(node.accelerator, self.accelerator):
             return f"its GPUs are {node.accelerator or 'of no stated kind'}, not {self.accelerator}"
         if self.gpu and node.gpu_memory_gib:

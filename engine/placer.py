@@ -131,10 +131,10 @@ class Placer:
             bundles.append((ray_calls.bundle(part.cpus, part.gpus), None))
         for spec in (*(replica.spec for replica in replicas if not replica.run), *put_off):
             if not self._inspections.problem(spec):
-                # New nodes are taken to be like the largest that there is.
+                # New nodes are taken to be like the largest that there is, or else the smallest.
                 demand = self.demand(spec, states)
                 shapes = demand.shapes(demand.cpus or demand.ranks * WHOLE)
-                per_node = next(n for n in shapes if n <= (most_gpus or n) or not demand.gpu)
+                per_node = next(n for n in shapes if n <= (most_gpus or 1) or not demand.gpu)
                 one = ray_calls.bundle(demand.cpus / WHOLE, demand.gpu * per_node / WHOLE)
                 bundles += [(one, demand.accelerator)] * (demand.ranks // per_node)
         bundles = [pair for pair in bundles if pair[0]]

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from .seams import SEPARATOR, without_separators
+from .seams import tokens_of
 from .shapes import CannotResume, Json, only_prompt
 
 Ask = Callable[[str, Json], Awaitable[Json]]  # posts to the replica that is to go on
@@ -68,8 +68,7 @@ async def continuation(
         path = CHAT if is_chat else COMPLETIONS
         return Continuation(path, request, len(prompt), 0, token_limit(request, is_chat), overlap)
     wanted = await reading(prompt) + kept
-    separator = (await plain_tokens(SEPARATOR))[-1]
-    ids = prompt + without_separators(await plain_tokens(SEPARATOR.join(["", *runs])), separator)
+    ids = prompt + await tokens_of(runs, plain_tokens)
     if not (is_right := await reading(ids) == wanted):
         ids = prompt + await plain_tokens(kept)
         is_right = await reading(ids) == wanted

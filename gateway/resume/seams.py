@@ -5,12 +5,13 @@ have, the next engine must be given the very same ones.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from .shapes import Json
 
 # No vocabulary merges it with its neighbours, so a tokenizer keeps apart what it stands between.
-SEPARATOR = "\x01"
+_SEPARATOR = "\x01"
+_MAX_CALLS = 64
 
 
 def stops_of(request: Json) -> list[str]:
@@ -37,7 +38,22 @@ def split(events: Sequence[str], lag: int, can_repeat: bool) -> tuple[list[str],
     return (runs, rest) if can_repeat else ([*runs, rest] if rest else runs, "")
 
 
-def without_separators(ids: list[int], separator: int) -> list[int]:
-    """What precedes the first is the space that some tokenizers put before any text."""
-    start = ids.index(separator) if separator in ids else len(ids)
-    return [one for one in ids[start:] if one != separator]
+async def tokens_of(runs: list[str], tokenize: Callable[[str], Awaitable[list[int]]]) -> list[int]:
+    """Each run's own tokens, in a few calls. Empty if the tokenizer does not keep runs apart."""
+    distinct = list(dict.fromkeys(runs))
+    # Tokenizers split white space by what follows it, so such a run must end its text.
+    alone = [run for run in distinct if len(run) > 1 and run[-1].isspace()][:_MAX_CALLS]
+    together = [run for run in distinct if run not in alone]
+    separator, known = (await tokenize(_SEPARATOR))[-1], dict[str, list[int]]()
+    for group in (together, *([run] for run in alone)):
+        # The first separator takes the space that some tokenizers put before any text.
+        found: list[list[int]] = [[]]
+        for one in await tokenize(_SEPARATOR.join(["", *group])) if group else ():
+            if one == separator:
+                found.append([])
+            else:
+                found[-1].append(one)
+        if len(found) != len(group) + 1:
+            return []
+        known.update(zip(group, found[1:], strict=True))
+    return [one for run in runs for one in known[run]]

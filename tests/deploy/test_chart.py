@@ -241,7 +241,6 @@ def test_no_secret_is_written_in_the_clear(helm):
         ("secrets.apiKeys.existingSecret=keys", "Keep one"),
         ("config=warmgate.yaml", "--set-file"),
         ("config.models=null", "lists no models"),
-        ("config.models[0].gpu=0", "chat would start on the head"),
         ("workers.gpu.maxReplicas=1", "below its replicas"),
         ("workers.gpu.replica=1", "replica"),
         ("workers.other.replicas=1", "resources"),

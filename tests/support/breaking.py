@@ -49,6 +49,7 @@ class Breaking:
 async def read(gateway, body):
     """What the SDK makes of a stream, without the figures that depend on a replica's cache."""
     client = gateway.sdk()
+    gateway.stack.push_async_callback(client.close)
     route = client.chat.completions if "messages" in body else client.completions
     named = {key: body[key] for key in ("model", "messages", "prompt", "stream") if key in body}
     pieces = [piece async for piece in await route.create(**named, extra_body=body)]

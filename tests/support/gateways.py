@@ -34,7 +34,7 @@ class Running:
     def __init__(self, inner, port, session, stack):
         self.inner, self.port, self.session = inner, port, session
         self.url = f"http://127.0.0.1:{port}"
-        self.stop = stack.aclose
+        self.stack, self.stop = stack, stack.aclose
 
     def open(self, body=None, path=CHAT, headers=None):
         data = json.dumps(body or chat()).encode() if isinstance(body, dict | None) else body

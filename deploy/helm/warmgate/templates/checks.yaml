@@ -35,12 +35,6 @@
 {{- if not $file.models }}
 {{- fail "config lists no models. Write them in the values, or use --set-file config=warmgate.yaml." }}
 {{- end }}
-{{- $head := include "warmgate.rayGroup" (dict "root" . "group" $values.head "isHead" true) | fromYaml }}
-{{- range $file.models }}
-{{- if and (eq (get $head.rayStartParams "num-cpus") "0") (not (or .gpu .cpus .accelerator)) }}
-{{- fail (printf "The model %v would start on the head, which is up before any worker. Set its `gpu` or its `cpus` above 0." (.name | default .source)) }}
-{{- end }}
-{{- end }}
 {{- if and $values.autoscaling.enabled (not $values.workers) }}
 {{- fail "autoscaling needs a group in workers." }}
 {{- end }}
