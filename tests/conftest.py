@@ -26,6 +26,14 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `-n 2`, real engines keep one core busy, while the other tests mostly wait."""
+    for item in items:
+        is_heavy = "real_vllm" in item.path.parts or item.path.name == "test_install.py"
+        item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_state(tmp_path_factory):
     """Tests see none of the user's secrets, and leave nothing in the user's folders."""
