@@ -4,11 +4,11 @@ import json
 import random
 import time
 
-from warmgate.engine.cards import order_of_asking
-from warmgate.engine.cluster import Node, NodeState
-from warmgate.engine.model_facts import Inspection
-from warmgate.engine.plan import make_plan
-from warmgate.engine.spec import ModelSpec
+from warmgate.engine.config.spec import ModelSpec
+from warmgate.engine.decisions.cards import order_of_asking
+from warmgate.engine.decisions.cluster import Node, NodeState
+from warmgate.engine.decisions.model_facts import Inspection
+from warmgate.engine.decisions.plan import make_plan
 
 
 def _model(number: int, pick: random.Random, most_replicas: int) -> ModelSpec:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
-from ..engine.paths import token_file
+from ..engine.node.paths import token_file
 from ..routing.status import Status
 from ..routing.table import DEFAULT_CONTROL_PORT
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..engine.spec import Config
+from ..engine.config.spec import Config
 from .files import read_config
 from .on_ray import run_on_ray
 from .tables import print_table
 
 if TYPE_CHECKING:
-    from ..engine.doctor import Finding
+    from ..engine.control.doctor import Finding
 
 
 def run(args: argparse.Namespace) -> int:
     config = read_config(args.config) if args.config else Config()
 
     async def examine() -> "list[Finding]":
-        from ..engine.doctor import Doctor
+        from ..engine.control.doctor import Doctor
 
         return await Doctor(config, has_file=bool(args.config)).examine()
 

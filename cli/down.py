@@ -27,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 async def _take_down() -> int:
-    from ..engine.take_down import take_down
+    from ..engine.control.take_down import take_down
 
     return await take_down(from_outside=True)

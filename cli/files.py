@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..engine.config_file import load_config
-from ..engine.spec import Config
-from ..engine.typed_yaml import FileError
+from ..engine.config.config_file import load_config
+from ..engine.config.spec import Config
+from ..engine.config.typed_yaml import FileError
 from .failure import BadUsage
 
 

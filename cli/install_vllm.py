@@ -3,9 +3,9 @@
 import argparse
 import functools
 
-from ..engine.install_vllm import CHOICE_FILE, InstallError, chosen_device, install
-from ..engine.machine import nvidia_cards
-from ..engine.paths import vllm_environment
+from ..engine.node.install_vllm import CHOICE_FILE, InstallError, chosen_device, install
+from ..engine.node.machine import nvidia_cards
+from ..engine.node.paths import vllm_environment
 from .failure import Failure
 
 

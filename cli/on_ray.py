@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ..engine.private_ray import QUIET, PrivateRay, RayError
+from ..engine.node.private_ray import QUIET, PrivateRay, RayError
 from .failure import BadUsage, Failure
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def ray_for(address: str | None, log: Path) -> Iterator[PrivateRay | None]:
 
 def run_on_ray(address: str | None, work: Callable[[], Awaitable[T]]) -> T:
     with tempfile.NamedTemporaryFile() as log, ray_for(address, Path(log.name)) as private:
-        from ..engine import ray_calls
+        from ..engine.control import ray_calls
 
         async def connected() -> T:
             await ray_calls.connect(private.address() if private else str(address))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..engine.cluster import load_cluster
-from ..engine.placement import Part
-from ..engine.plan import Plan, make_plan
-from ..engine.sources import inspect_models
-from ..engine.spec import ModelSpec
+from ..engine.config.spec import ModelSpec
+from ..engine.decisions.cluster import load_cluster
+from ..engine.decisions.placement import Part
+from ..engine.decisions.plan import Plan, make_plan
+from ..engine.node.sources import inspect_models
 from .control_client import ask
 from .files import file_errors, read_config
 from .on_ray import run_on_ray
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _plan_live(specs: Sequence[ModelSpec]) -> Plan:
-    from ..engine.survey import plan_live, survey
+    from ..engine.control.survey import plan_live, survey
 
     return await plan_live(specs, await survey(specs))
 

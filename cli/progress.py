@@ -5,9 +5,9 @@ import json
 import shlex
 import time
 
-from ..engine import views
-from ..engine.controller import Controller
-from ..engine.paths import log_folder
+from ..engine.control import views
+from ..engine.control.controller import Controller
+from ..engine.node.paths import log_folder
 from ..routing.status import Status
 from ..routing.table import DEFAULT_CONTROL_PORT
 from .failure import Failure
@@ -75,6 +75,8 @@ class Progress:
 
     def _is_up(self, status: Status) -> bool:
         """On a cluster of others, some replicas may wait for ever."""
+        if not self._controller.has_acted:
+            return False
         if self._options.start_gateways and not any(node.ready for node in status.nodes):
             return False
         can_reach = self._controller.gateways.can_reach

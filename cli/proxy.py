@@ -51,9 +51,9 @@ def run(args: argparse.Namespace) -> None:
 async def _follow_file(args: argparse.Namespace, discovery: Discovery) -> None:
     if not args.config:
         return
-    from ..engine.config_file import load_config
-    from ..engine.file_watch import FileWatch
-    from ..engine.spec import Config
+    from ..engine.config.config_file import load_config
+    from ..engine.config.file_watch import FileWatch
+    from ..engine.config.spec import Config
 
     first = Config((), discovery.settings.gateway, discovery.settings.routing)
     file = FileWatch(first, args.config, lambda path: load_config(path, with_models=False))

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.config_file import config_for_model, load_config
-from ..engine.file_watch import FileWatch
-from ..engine.find_vllm import find_vllm
-from ..engine.paths import log_folder
-from ..engine.spec import Config
+from ..engine.config.config_file import config_for_model, load_config
+from ..engine.config.file_watch import FileWatch
+from ..engine.config.spec import Config
+from ..engine.node.find_vllm import find_vllm
+from ..engine.node.paths import log_folder
 from ..routing.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
 from .files import file_errors, read_config

@@ -11,17 +11,17 @@ from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..engine import ray_calls
-from ..engine.control_server import ControlServer
-from ..engine.controller import Controller, Options
-from ..engine.errors import CannotWork, RayLost
-from ..engine.file_watch import FileWatch
-from ..engine.lease import TAKEN_DOWN, Lease
-from ..engine.nodes import Nodes
-from ..engine.paths import token_file
-from ..engine.private_ray import PrivateRay
-from ..engine.replica_run import Run
-from ..engine.take_down import take_down
+from ..engine.config.file_watch import FileWatch
+from ..engine.control import ray_calls
+from ..engine.control.control_server import ControlServer
+from ..engine.control.controller import Controller, Options
+from ..engine.control.errors import CannotWork, RayLost
+from ..engine.control.lease import TAKEN_DOWN, Lease
+from ..engine.control.nodes import Nodes
+from ..engine.control.replica_run import Run
+from ..engine.control.take_down import take_down
+from ..engine.node.paths import token_file
+from ..engine.node.private_ray import PrivateRay
 from ..gateway.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
 from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import Failure

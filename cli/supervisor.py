@@ -12,7 +12,7 @@ import time
 
 import msgspec
 
-from ..engine.spec import Config
+from ..engine.config.spec import Config
 from .tables import say
 
 _PR_SET_PDEATHSIG = 1

@@ -16,11 +16,14 @@ import msgspec
 with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
     from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
     from tests.support.wire import read_answer
-    from warmgate.engine.config_file import load_config
-    from warmgate.engine.typed_yaml import FileError
+    from warmgate.engine.config.config_file import load_config
+    from warmgate.engine.config.typed_yaml import FileError
     from warmgate.gateway.errors import Refusal
     from warmgate.gateway.events import EventSplitter
     from warmgate.gateway.headers import tolerate
+    from warmgate.gateway.resume.resumption import Resumption
+    from warmgate.gateway.resume.shapes import CannotResume
+    from warmgate.gateway.resume.transcript import Transcript
     from warmgate.gateway.routes import FORWARDED
     from warmgate.gateway.summary import summarize
     from warmgate.routing import peer_messages as peer
@@ -66,6 +69,32 @@ def metrics(data):
     peer.encode_batch([peer.Read("", read_metrics(data.decode(errors="replace"), 1))])
 
 
+def resume(data):
+    """A request, the first replica's events, and the second one's."""
+
+    async def ask(path, document):
+        if path == "/detokenize":
+            return {"prompt": "".join(map(chr, document["tokens"]))}
+        return {"tokens": list(map(ord, document.get("prompt", ""))), "max_model_len": 99}
+
+    async def run(request, before, after):
+        (transcript := Transcript()).recent += before
+        resumption = Resumption(
+            "/v1/" + "chat/" * (b"messages" in request) + "completions", [request]
+        )
+        await resumption.read(transcript, 1)
+        if (
+            resumption.ending() is None
+            and type(step := await resumption.next_request(ask)) is tuple
+        ):
+            step[2].feed(after)
+
+    work = run(*[*data.split(b"|", 2), b"", b""][:3])
+    with contextlib.suppress(CannotResume, StopIteration):
+        while True:
+            work.send(None)
+
+
 def peers(data):
     router = Router()
     router.replicas["r"] = replica = Replica("r", "r", 1)
@@ -102,6 +131,14 @@ SEEDS = {
     metrics: [
         b'vllm:cache_config_info{block_size="1",num_gpu_blocks="2"} 1\nvllm:num_requests_running 2'
     ],
+    resume: [
+        b'{"messages":[],"stop":["ab"],"temperature":0,"stream_options":{"include_usage":true}}|'
+        + event("xy a")
+        + b"|"
+        + event("ab")
+        + b'data: {"choices":[],"usage":{"completion_tokens":1}}\n\n',
+        b'{"prompt":"p","min_tokens":2}|data: {"choices":[{"text":"a","finish_reason":null}]}\n\n|',
+    ],
     peers: [
         peer.encode_batch(
             [
@@ -111,6 +148,8 @@ SEEDS = {
                 peer.Cached("r", [7], [8]),
                 peer.Read("r", Reading(9)),
                 peer.Waiting({"r": 1}),
+                peer.Stalled("r"),
+                peer.Struck(1, "r", 2, 0.5),
             ]
         )
     ],

@@ -38,15 +38,15 @@ def _break_things(stage: Stage, load: Load, args: argparse.Namespace) -> None:
     rows: defaultdict[str, list[tuple[float | None, float, float]]] = defaultdict(list)
     for name in [name for _ in range(args.rounds) for name in order.sample(names, len(names))]:
         time.sleep(_CALM_SECONDS)
-        failed = len(load.failures)
+        failed = len(load.failed_at)
         faults.by_name[name]()
         stage.until_whole()
         seconds = time.monotonic() - faults.began
         time.sleep(_CALM_SECONDS)
         rows[name].append((faults.out_of_rotation, load.longest_pause, seconds))
-        print(
-            f"{name}: whole after {seconds:.1f} s, {len(load.failures) - failed} failed", flush=True
-        )
+        times = load.failed_at[failed:]
+        lost = f"{len(times)} failed over {times[-1] - times[0]:.0f} s" if times else "none failed"
+        print(f"{name}: whole after {seconds:.1f} s, {lost}", flush=True)
     print("\n| fault | out of rotation, s | longest pause, s | whole again, s |  (median / worst)")
     for name in names:
         columns = ([x for x in column if x is not None] for column in zip(*rows[name], strict=True))

@@ -21,6 +21,7 @@ class Load:
         self.in_flight = Counter[str]()
         self.sent = 0
         self.failures: list[str] = []
+        self.failed_at: list[float] = []
         self.longest_pause = 0.0  # that a client has seen since this was cleared
         self.is_ending = False
         self._models = models
@@ -72,6 +73,7 @@ class Load:
         finally:
             self.in_flight[url] -= 1
         if problem:
+            self.failed_at.append(time.monotonic())
             self.failures.append(f"{url} {body['model']}: {problem}")
 
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from ...engine.config.typed_yaml import decode_text
 from ...engine.sim.text import WORDS
-from ...engine.typed_yaml import decode_text
 from ..failure import BadUsage
 
 BLOCK_TOKENS = 512

@@ -13,7 +13,7 @@ import time
 import uvloop
 from aiohttp import web
 
-from ..engine_args import parse_number
+from ..config.engine_args import parse_number
 from .batching import Hardware
 from .engine import Engine
 from .routes import Routes

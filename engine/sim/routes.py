@@ -13,7 +13,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..guard.warmgate_guard import REFUSAL, is_allowed
+from ..node.guard.warmgate_guard import REFUSAL, is_allowed
 from . import text
 from .engine import Choice, Engine
 

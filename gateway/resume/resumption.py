@@ -5,13 +5,12 @@ import json
 
 from .continuation import CHAT, Ask, continuation
 from .seams import held_back, split
-from .shapes import Answer, CannotResume, check_request
+from .shapes import MALFORMED, Answer, CannotResume, check_request
 from .splice import DONE, Splice
 from .transcript import Transcript, data_of
 
 # A body is parsed on the event loop here, and a longer one is no plain text anyway.
 MAX_BODY_BYTES = 8 * 2**20
-_MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError)
 
 
 class Resumption:
@@ -25,7 +24,7 @@ class Resumption:
             self._request = json.loads(b"".join(body))
             check_request(self._request, self._is_chat)
             self._is_greedy: bool = self._request.get("temperature") == 0
-        except _MALFORMED:
+        except MALFORMED:
             raise CannotResume("the request has an unknown shape") from None
 
     async def read(self, transcript: Transcript, writes: int) -> None:
@@ -40,7 +39,7 @@ class Resumption:
                     await asyncio.sleep(0)  # all of a replica's streams break at once
             except CannotResume as why:
                 refusal = str(why)
-            except _MALFORMED:
+            except MALFORMED:
                 refusal = "its events have an unknown shape"
             if writes > self._writes_read:
                 self._answer, self._refusal, self._writes_read = answer, refusal, writes
@@ -74,7 +73,7 @@ class Resumption:
             runs, overlap = split(pieces, held_back(request), can_repeat)
             plan = await continuation(request, self._is_chat, runs, overlap, ask)
             self._splice = splice = Splice(request, self._is_chat, answer, plan)
-        except _MALFORMED:
+        except MALFORMED:
             raise CannotResume("the other replica does not tokenize as vLLM does") from None
         if answer.finish_reason == "length":
             return splice.ending("length", plan.tokens_left or 0)

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 Json = dict[str, Any]
+MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError)
 
 _ANY_VALUE = frozenset(
     """model stream stream_options max_tokens min_tokens temperature top_p top_k min_p seed stop
@@ -85,6 +86,8 @@ class Answer:
                     raise CannotResume(f"the answer holds `{name[:40]}`")
             if choice.get("index"):
                 raise CannotResume("the answer has several choices")
-            self.pieces.append(delta.get("content") or choice.get("text") or "")
+            if not isinstance(text := delta.get("content") or choice.get("text") or "", str):
+                raise TypeError
+            self.pieces.append(text)
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
             self.stop_reason = choice.get("stop_reason")

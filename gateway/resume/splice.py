@@ -4,7 +4,7 @@ import orjson
 
 from .continuation import COMPLETIONS, Continuation
 from .seams import stops_of
-from .shapes import Answer, Json
+from .shapes import MALFORMED, Answer, Json
 from .transcript import data_of
 
 DONE = b"data: [DONE]\n\n"
@@ -34,7 +34,7 @@ class Splice:
                 break
             try:
                 rewritten.append(self._rewrite(orjson.loads(data)))
-            except (ValueError, KeyError, TypeError, IndexError):  # [DONE], or an error event
+            except MALFORMED:  # [DONE], or an error event
                 rewritten.append(b"data: %b\n\n" % data)
         return b"".join(rewritten)
 

@@ -62,7 +62,7 @@ def test_secrets_show_nowhere(served):
     assert (state / f"{served.control_port}.token").stat().st_mode & 0o777 == 0o600
     family = served.family()
     ray_folder = next(
-        Path(p.cmdline()[-1]) for p in family if "warmgate.engine.ray_head" in p.cmdline()
+        Path(p.cmdline()[-1]) for p in family if "warmgate.engine.node.ray_head" in p.cmdline()
     )
     logs = [
         *state.glob(f"{served.control_port}.logs/*"),
@@ -93,7 +93,9 @@ def test_a_dead_engine_comes_back_and_its_log_is_kept(served):
 def test_a_signal_ends_everything_and_disturbs_no_other_serve(launch, served, number):
     other = launch.serve("m", "--engine", "sim").ready()
     family = other.family()
-    ray_folder = next(p.cmdline()[-1] for p in family if "warmgate.engine.ray_head" in p.cmdline())
+    ray_folder = next(
+        p.cmdline()[-1] for p in family if "warmgate.engine.node.ray_head" in p.cmdline()
+    )
     assert {"raylet", "gcs_server"} <= {process.name() for process in family}
     os.killpg(other.process.pid, number)
     assert other.process.wait(60) == (-number if number == signal.SIGKILL else 0)

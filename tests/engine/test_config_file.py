@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from warmgate.engine.config_file import config_for_model, load_config
-from warmgate.engine.typed_yaml import FileError
+from warmgate.engine.config.config_file import config_for_model, load_config
+from warmgate.engine.config.typed_yaml import FileError
 
 CLEAN = """\
 gateway: {port: 9000}

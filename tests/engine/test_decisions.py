@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmgate.engine.health import BUSY_SECONDS, Verdict, Vitals, judge
-from warmgate.engine.rollout import Member, Step, decide
-from warmgate.engine.scaling import Load, Scaler
-from warmgate.engine.spec import ModelSpec, Scaling
+from warmgate.engine.config.spec import ModelSpec, Scaling
+from warmgate.engine.decisions.health import BUSY_SECONDS, Verdict, Vitals, judge
+from warmgate.engine.decisions.rollout import Member, Step, decide
+from warmgate.engine.decisions.scaling import Load, Scaler
 
 
 @given(st.integers(1, 5), st.integers(0, 5), st.integers(0, 2), st.randoms(use_true_random=False))

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from tests.support.waiting import until
-from warmgate.engine import file_watch
-from warmgate.engine.config_file import load_config
+from warmgate.engine.config import file_watch
+from warmgate.engine.config.config_file import load_config
 
 ONE = "models:\n  - {source: a}\n"
 TWO = ONE + "  - source: b\n    replicas: 2\n"

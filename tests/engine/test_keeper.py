@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.processes import is_running
 from tests.support.waiting import wait_for
-from warmgate.engine.kept_process import KeptProcess
+from warmgate.engine.node.kept_process import KeptProcess
 
 # It leaves an orphan in a session of its own, deaf to SIGTERM, which maps shared memory.
 STUBBORN = """

@@ -1,12 +1,12 @@
 from msgspec.structs import replace
 
-from warmgate.engine.engine_args import parse_flags
-from warmgate.engine.find_vllm import Vllm, find_vllm
-from warmgate.engine.last_lines import last_lines
-from warmgate.engine.launch import Launch, Site, command, environment
-from warmgate.engine.machine import nvidia_cards, smallest_card_gib
-from warmgate.engine.model_facts import Inspection, ModelFacts
-from warmgate.engine.spec import ModelSpec
+from warmgate.engine.config.engine_args import parse_flags
+from warmgate.engine.config.spec import ModelSpec
+from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
+from warmgate.engine.node.find_vllm import Vllm, find_vllm
+from warmgate.engine.node.last_lines import last_lines
+from warmgate.engine.node.launch import Launch, Site, command, environment
+from warmgate.engine.node.machine import nvidia_cards, smallest_card_gib
 
 SITE = Site("10.0.0.2", "eth1", 21000, (), Vllm("/env/bin/vllm", "0.35.0"), {})
 SMALL = ModelFacts(parameters=135_000_000, layers=30, heads=9, kv_heads=3, head_size=64)

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmgate.engine.cluster import WHOLE, Node, NodeState, units
-from warmgate.engine.demand import demand_of
-from warmgate.engine.model_facts import Inspection, ModelFacts
-from warmgate.engine.placement import place
-from warmgate.engine.plan import make_plan
-from warmgate.engine.spec import ModelSpec
+from warmgate.engine.config.spec import ModelSpec
+from warmgate.engine.decisions.cluster import WHOLE, Node, NodeState, units
+from warmgate.engine.decisions.demand import demand_of
+from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
+from warmgate.engine.decisions.placement import place
+from warmgate.engine.decisions.plan import make_plan
 
 LARGE = ModelFacts(parameters=14 * 10**9, heads=40, layers=48)  # 26 GiB of weights
 

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from tests.support.waiting import require
-from warmgate.engine.find_vllm import find_vllm
+from warmgate.engine.node.find_vllm import find_vllm
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

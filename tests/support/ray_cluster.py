@@ -10,7 +10,7 @@ import psutil
 from bench.ray_hosts import RAY_PORT, beside_raylet, ray_environment, ray_start, warmgates_processes
 from tests.support.processes import BIN, http, warmgate
 from tests.support.waiting import wait_for
-from warmgate.engine.engine_args import parse_flags
+from warmgate.engine.config.engine_args import parse_flags
 
 TOKEN = "the-cluster-token"
 

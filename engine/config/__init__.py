@@ -1,0 +1,1 @@
+"""The file: what it can say, reading it, and following it."""

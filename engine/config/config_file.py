@@ -1,0 +1,138 @@
+"""From the file, or from the command line, to a checked `Config`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...routing.policies import PolicyError, load_policy
+from .engine_args import group_flags, objection, option_name, parse_flags
+from .spec import Config, ModelSpec
+from .typed_yaml import Document, FileError, Where
+
+_RESERVED_ENV = {
+    "CUDA_VISIBLE_DEVICES": "Ray picks the cards. Set `gpu`, and limit Ray's when you start it",
+    "VLLM_API_KEY": "Put clients' keys in WARMGATE_API_KEYS",
+    "WARMGATE_CLUSTER_TOKEN": "Set it where `warmgate serve` runs",
+}
+_PARALLELISM = ("tensor_parallel", "pipeline_parallel")
+
+
+def load_config(path: Path, *, with_models: bool = True) -> Config:
+    document = Document(path, Config)
+    config, folder = document.value, path.absolute().parent
+    if with_models and not config.models:
+        raise document.error(("models",), "list at least one, as `- source: ORG/MODEL`.")
+    if config.models and not with_models:
+        raise document.error(("models",), "`proxy` learns models from its upstreams. Leave it out.")
+    models = tuple(_settle(model, folder) for model in config.models)
+    for where, problem in _problems(config, models, document):
+        raise document.error(where, problem)
+    gateway = config.gateway
+    if gateway.access_log not in (None, "-"):
+        gateway = replace(gateway, access_log=str(folder / str(gateway.access_log)))
+    return replace(config, models=models, gateway=gateway)
+
+
+def config_for_model(source: str, replicas: int, engine: str, flags: Sequence[str]) -> Config:
+    """`warmgate serve MODEL -- FLAGS`, where flags that we must act on become our own keys."""
+    model = ModelSpec(source, replicas=replicas)
+    if engine == "sim":
+        model = replace(model, engine="sim", gpu=0.0)
+    passed: list[str] = []
+    for group in group_flags(flags):
+        [(name, value)] = parse_flags(group).items()
+        if not group[0].startswith("-"):
+            raise FileError(f"{group[0]} is not a flag. Only vLLM's flags come after --.")
+        if name.removesuffix("_size") in _PARALLELISM:
+            if not value.isdecimal() or not 1 <= int(value) <= 1024:
+                raise FileError(f"{group[0]} needs a number from 1 to 1024.")
+            model = replace(model, **{name.removesuffix("_size"): int(value)})
+        elif name == "served_model_name" and len(group) <= 2:
+            model = replace(model, name=value)
+        elif name in ("host", "port"):
+            raise FileError(f"Give --{name} to warmgate itself, before the --.")
+        elif why := objection(name):
+            raise FileError(f"{group[0].split('=')[0]} cannot be passed to vLLM. {why}.")
+        else:
+            passed += group
+    return Config((_settle(replace(model, _flags=tuple(passed)), Path.cwd()),))
+
+
+def _settle(model: ModelSpec, folder: Path) -> ModelSpec:
+    """Engines run elsewhere, so a path is made absolute: from the file's folder, or from ours."""
+
+    def absolute(name: str) -> str:
+        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        if len(name) > 255 and not path.is_absolute():
+            return name
+        found = [base / path for base in (folder, Path.cwd()) if (base / path).exists()]
+        return str(found[0]) if found else name
+
+    executable = model.executable
+    if executable and "/" in executable:
+        executable = absolute(executable)
+    name = model.name or model.source
+    return replace(model, name=name, source=absolute(model.source), executable=executable)
+
+
+def _problems(
+    config: Config, models: Sequence[ModelSpec], document: Document[Config]
+) -> Iterator[tuple[Where, str]]:
+    if config.engine_ports.first > config.engine_ports.last:
+        yield ("engine_ports",), "`first` is above `last`."
+    yield from _policy_problems(("routing", "policy"), config.routing.policy)
+    first_lines: dict[str, int] = {}
+    for index, model in enumerate(models):
+        here = ("models", index)
+        if model.name in first_lines:
+            repeated = f"the name {model.name} is repeated from line {first_lines[model.name]}"
+            yield (*here, "name"), f"{repeated}. Give each model its own `name`."
+        first_lines[model.name] = document.line((*here, "name"))
+        yield from _policy_problems((*here, "policy"), model.policy)
+        for where, problem in _model_problems(model):
+            yield (*here, *where), problem
+
+
+def _policy_problems(where: Where, name: str | None) -> Iterator[tuple[Where, str]]:
+    try:
+        if name:
+            load_policy(name)
+    except PolicyError as error:
+        yield where, str(error)
+
+
+def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
+    for key in model.engine_args:
+        if why := objection(option_name(key)):
+            yield ("engine_args", key), f"this cannot be passed to vLLM. {why}."
+    for key in model.env.keys() & _RESERVED_ENV:
+        yield ("env", key), f"this cannot be set for one model. {_RESERVED_ENV[key]}."
+    if model.name.startswith("-") or model.source.startswith("-"):
+        yield ("source",), "a name or a source cannot start with `-`."
+    if model.scaling.min > model.scaling.max:
+        yield ("replicas",), "`min` is above `max`."
+    if model.cpus > 1 and model.cpus % 1:
+        yield ("cpus",), "Ray reserves a part of one CPU, or whole CPUs. Round it."
+    if model.gpu == 0 and model.accelerator:
+        yield ("accelerator",), "`accelerator` asks for a GPU, and `gpu: 0` for none. Drop one."
+    if model.gpu and not 0.01 <= model.gpu <= 1:
+        yield (
+            ("gpu",),
+            "`gpu` is per rank: 0, or a share from 0.01 to 1. "
+            "For several GPUs, set `tensor_parallel` or `pipeline_parallel`.",
+        )
+    if model.gpu and model.gpu < 1:
+        for key in _PARALLELISM:
+            if (size := getattr(model, key)) > 1:
+                yield (
+                    ("gpu",),
+                    f"`gpu: {model.gpu:g}` cannot go with `{key}: {size}`: each rank needs a "
+                    f"card of its own. Write `gpu: 1`, or drop `{key}`.",
+                )
+        if "gpu_memory_utilization" in model.options:
+            yield (
+                ("engine_args", "gpu_memory_utilization"),
+                f"`gpu: {model.gpu:g}` already sets the engine's memory. "
+                "Drop `gpu_memory_utilization`, and change `gpu`.",
+            )

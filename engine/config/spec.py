@@ -1,0 +1,115 @@
+"""What the file can say."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+from xxhash import xxh3_64_hexdigest
+
+from ...routing.table import (
+    DEFAULT_MAX_REQUESTS,
+    Count,
+    GatewaySettings,
+    Port,
+    RoutingSettings,
+    Seconds,
+)
+from .engine_args import group_flags, option_name, parse_flags, to_flags
+
+Text = Annotated[str, Meta(min_length=1)]
+Replicas = Annotated[int, Meta(ge=1, le=10_000)]
+
+_NOT_THE_ENGINES = ("replicas", "max_requests", "policy", "start_seconds")
+# Options under which the same prompt could mean, or lead to, another text.
+_OF_THE_WEIGHTS = ("revision", "tokenizer", "template", "quantization", "dtype", "lora", "overrid")
+
+
+class Scaling(Struct, frozen=True):
+    max: Replicas
+    min: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    target_requests: Count | None = None
+    down_seconds: Seconds = 120.0
+
+
+class ModelSpec(Struct, frozen=True):
+    source: Text
+    name: str = ""
+    replicas: Replicas | Scaling = 1
+    max_requests: Count = DEFAULT_MAX_REQUESTS
+    policy: Text | None = None
+    gpu: Annotated[float, Meta(ge=0)] | None = None
+    cpus: Annotated[float, Meta(ge=0, le=100_000)] = 0.0
+    accelerator: Text | None = None
+    tensor_parallel: Annotated[int, Meta(ge=1, le=1024)] = 1
+    pipeline_parallel: Annotated[int, Meta(ge=1, le=1024)] = 1
+    engine: Literal["vllm", "sim"] = "vllm"
+    executable: Text | None = None
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    start_seconds: Seconds = 1800.0
+    _flags: tuple[str, ...] = ()  # from the command line, as they were typed
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def scaling(self) -> Scaling:
+        count = self.replicas
+        return Scaling(count, count) if isinstance(count, int) else count
+
+    @property
+    def target_requests(self) -> int:
+        return self.scaling.target_requests or max(1, self.max_requests // 4)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """Their names, which clients may ask for while no engine runs to list them."""
+        groups = (g for g in group_flags(self.flags) if option_name(g[0]) == "lora_modules")
+        return tuple(filter(None, (_adapter_name(one) for group in groups for one in group[1:])))
+
+    @property
+    def weights(self) -> str:
+        """The same for two versions of a model that could finish each other's answers."""
+        groups = group_flags(self.flags)
+        own = sorted(g for g in groups if any(w in option_name(g[0]) for w in _OF_THE_WEIGHTS))
+        return xxh3_64_hexdigest(msgspec.json.encode([self.source, self.engine, own]))
+
+    def differences(self, other: "ModelSpec") -> list[str]:
+        """The keys that differ, of those that a running engine cares about."""
+        keys = (key for key in self.__struct_fields__ if key not in _NOT_THE_ENGINES)
+        return [key.lstrip("_") for key in keys if getattr(self, key) != getattr(other, key)]
+
+    def runs_like(self, other: "ModelSpec") -> bool:
+        return self is other or not self.differences(other)
+
+    @property
+    def flags(self) -> list[str]:
+        return [*to_flags(self.engine_args), *self._flags]
+
+    @property
+    def options(self) -> dict[str, str]:
+        """What the user has told the engine, however it was spelt."""
+        return parse_flags(self.flags)
+
+
+def _adapter_name(module: str) -> str:
+    if not module.startswith("{"):
+        return module.partition("=")[0]
+    try:
+        return str(json.loads(module)["name"])
+    except (ValueError, KeyError):
+        return ""  # vLLM will say what is wrong with it
+
+
+class PortRange(Struct, frozen=True):
+    first: Annotated[int, Meta(ge=1024, le=65535)] = 21000
+    last: Port = 21999
+
+
+class Config(Struct, frozen=True):
+    models: tuple[ModelSpec, ...] = ()
+    gateway: GatewaySettings = field(default_factory=GatewaySettings)
+    routing: RoutingSettings = field(default_factory=RoutingSettings)
+    engine_ports: PortRange = field(default_factory=PortRange)

@@ -1,0 +1,1 @@
+"""The controller, and the other Ray drivers: plan, doctor and down."""

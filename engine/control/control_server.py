@@ -1,0 +1,128 @@
+"""The controller's port: the table for gateways, and what the command line asks."""
+
+import asyncio
+import difflib
+import socket
+from collections.abc import Collection, Sequence
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from ...routing.table import CONTROL_PATH
+from ...routing.tokens import CLUSTER_TOKEN_VARIABLE, SecretSet, bearer
+from ..config.spec import ModelSpec
+from . import views
+from .controller import Controller
+from .ray_calls import CallFailed
+from .replica_life import ReplicaLife
+from .survey import plan_live, survey
+
+
+class ControlServer:
+    def __init__(self, controller: Controller, tokens: Sequence[str]) -> None:
+        self.down_asked = asyncio.Event()
+        self._controller = controller
+        self._tokens = SecretSet(tokens)
+        app = web.Application(middlewares=[self._guard])
+        app.router.add_get(CONTROL_PATH, controller.gateways.serve)
+        app.router.add_get("/status", self._status)
+        app.router.add_get("/logs", self._logs)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/plan", self._plan)
+        app.router.add_post("/restart", self._restart)
+        app.router.add_post("/drain", self._drain)
+        app.router.add_post("/down", self._down)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    async def start(self, listeners: Sequence[socket.socket]) -> None:
+        await self._runner.setup()
+        for listener in listeners:
+            await web.SockSite(self._runner, listener).start()
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not self._tokens.accepts(bearer(request.headers.get("Authorization", ""))):
+            raise web.HTTPUnauthorized(text=f"This needs the token in {CLUSTER_TOKEN_VARIABLE}.")
+        while request.method == "POST" and not self._controller.has_adopted:
+            await asyncio.sleep(0.05)
+        try:
+            return await handler(request)
+        except CallFailed as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from None
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return _json(views.status(self._controller))
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        page = generate_latest(self._controller.metrics.registry)
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _plan(self, request: web.Request) -> web.Response:
+        try:
+            specs = msgspec.json.decode(await request.read(), type=list[ModelSpec])
+        except msgspec.DecodeError as error:
+            raise web.HTTPBadRequest(text=f"The controller cannot read that: {error}.") from None
+        return _json(await plan_live(specs, await survey(specs)))
+
+    async def _restart(self, request: web.Request) -> web.Response:
+        replica = self._replica(request)
+        before = replica.restarts
+        await self._controller.restart(replica)
+        return _json(before)
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        nodes, wanted, how = self._controller.nodes, request.query["node"], request.query["how"]
+        found = [n for n in nodes.by_name.values() if wanted in (n.name, n.ray.name, n.ray.address)]
+        if not found and not (how == "undo" and wanted in nodes.drained):
+            raise _unknown("node", wanted, nodes.by_name)
+        if how == "undo":
+            nodes.drained -= {wanted, *(node.ray.name for node in found)}
+            nodes.leaving -= {node.ray.id for node in found}
+        elif how == "leaving":
+            nodes.leaving |= {node.ray.id for node in found}
+        else:
+            nodes.drained |= {node.ray.name for node in found}
+        nodes.mark_drains()
+        await self._controller.save_notes()
+        return _json([node.name for node in found])
+
+    async def _logs(self, request: web.Request) -> web.Response:
+        replica, query = self._replica(request), request.query
+        run = replica.last_run if "previous" in query else replica.run or replica.last_run
+        if run is None:
+            which = "no previous run" if "previous" in query else f"not started. {replica.reason}"
+            raise web.HTTPNotFound(text=f"{replica.id} has {which}".strip(" .") + ".")
+        try:
+            rank, lines = int(query.get("rank", 0)), int(query.get("lines", 200))
+        except ValueError:
+            raise web.HTTPBadRequest(text="`rank` and `lines` are numbers.") from None
+        if not 0 <= rank < len(run.parts):
+            ranks = ", ".join(map(str, range(len(run.parts))))
+            raise web.HTTPNotFound(text=f"{replica.id} has one log for each node, of rank {ranks}.")
+        return web.Response(text=await run.read_log(rank, max(lines, 1)))
+
+    async def _down(self, request: web.Request) -> web.Response:
+        self.down_asked.set()
+        return web.Response()
+
+    def _replica(self, request: web.Request) -> ReplicaLife:
+        wanted, replicas = request.query.get("replica", ""), self._controller.reconciler.replicas
+        if wanted not in replicas:
+            raise _unknown("replica", wanted, replicas)
+        return replicas[wanted]
+
+
+def _json(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
+
+
+def _unknown(kind: str, wanted: str, known: Collection[str]) -> web.HTTPNotFound:
+    near = difflib.get_close_matches(wanted, known, 1)
+    hint = f" Did you mean {near[0]}?" if near else ""
+    listed = ", ".join(known) or "none"
+    return web.HTTPNotFound(text=f"There is no {kind} {wanted}.{hint} There are: {listed}.")

@@ -1,0 +1,209 @@
+"""Checks every node of a cluster. Each finding names the node, the cause and the cure."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ...routing.table import DEFAULT_CONTROL_PORT
+from ..config.spec import Config, ModelSpec
+from ..decisions.model_facts import GIB, Inspection
+from ..node.doctor_actor import DoctorActor, Room, reach_all
+from . import ray_calls
+from .nodes import LiveNode, differences
+from .ray_calls import CallFailed, Handle, to_json
+from .survey import plan_live, survey
+
+Level = Literal["ok", "warning", "problem"]
+
+_ENOUGH_SHARED_MEMORY = GIB
+_CLUSTER = "(cluster)"
+
+
+class Finding(Struct):
+    node: str
+    check: str
+    level: Level
+    text: str
+
+
+class Doctor:
+    def __init__(self, config: Config, has_file: bool) -> None:
+        self._config = config
+        self._has_file = has_file
+        # Without a file, the node's own vLLM is what a model would get.
+        self._specs = config.models if has_file else (ModelSpec("any", name="any model"),)
+        self._findings: list[Finding] = []
+        self._actors: dict[str, Handle] = {}
+
+    async def examine(self) -> list[Finding]:
+        nodes = await survey(self._specs)
+        everyone = list(nodes.by_name.values())
+        await asyncio.gather(*map(self._check_node, everyone))
+        await self._check_ports(everyone)
+        for line in differences(
+            {node.name: node.versions() for node in everyone if node.ray.alive}
+        ):
+            self._note(_CLUSTER, "versions", "warning", f"{line} Install the same everywhere.")
+        if self._has_file:
+            problems = (await plan_live(self._specs, nodes)).problems
+            for problem in problems:
+                self._note(_CLUSTER, "plan", "problem", problem)
+            if not problems:
+                self._note(_CLUSTER, "plan", "ok", "Every replica fits.")
+        return sorted(self._findings, key=lambda found: (found.node == _CLUSTER, found.node))
+
+    def _note(self, node: str, check: str, level: Level, text: str) -> None:
+        self._findings.append(Finding(node, check, level, text))
+
+    async def _check_node(self, node: LiveNode) -> None:
+        name = node.name
+        if node.software:
+            versions = ", ".join(f"{what} {v}" for what, v in node.software.versions.items())
+            self._note(name, "versions", "ok", versions)
+            for package, error in node.software.broken.items():
+                cure = "Install it again there, in the Python that Ray runs on."
+                self._note(name, "packages", "problem", f"{package} is broken ({error}). {cure}")
+        if node.problem:
+            cure = (
+                "" if node.software else " See that `ray start` runs there, and its ports are open."
+            )
+            self._note(name, "actor", "problem", f"No actor can run: {node.problem}.{cure}")
+            return
+        try:
+            self._actors[name] = actor = await ray_calls.node_actor(
+                node.ray.id, lasting=False, kind=DoctorActor
+            )
+            room = await self._room(actor, {})
+            self._note(name, "actor", "ok", "An actor starts and answers.")
+            self._check_gpus(node)
+            self._check_shared_memory(name, room)
+            await self._check_vllm(node, actor)
+            if self._has_file:
+                await self._check_models(node, actor)
+        except CallFailed as error:
+            self._actors.pop(name, None)
+            self._note(
+                name, "actor", "problem", f"Its actor failed: {error}. See Ray's logs there."
+            )
+
+    async def _room(self, actor: Handle, env: dict[str, str]) -> Room:
+        answer = await ray_calls.result(actor.room.remote(to_json(env)), 60)
+        return msgspec.json.decode(answer, type=Room)
+
+    def _check_gpus(self, node: LiveNode) -> None:
+        assert node.report
+        seen, told = node.report.cards_seen, node.ray.gpus
+        text = f"The driver sees {seen}, and Ray has {told}."
+        if seen > told:
+            cure = (
+                "If Ray should have all, start it again without --num-gpus or CUDA_VISIBLE_DEVICES."
+            )
+            self._note(node.name, "GPUs", "warning", f"{text} {cure}")
+        elif seen < told:
+            cure = "Make `nvidia-smi` work where Ray runs, or lower --num-gpus."
+            level: Level = "problem" if node.report.vllm else "warning"
+            self._note(node.name, "GPUs", level, f"{text} {cure}")
+        else:
+            self._note(node.name, "GPUs", "ok", text)
+
+    def _check_shared_memory(self, name: str, room: Room) -> None:
+        text = f"{room.shared_memory / GIB:.2f} GiB is free."
+        if room.shared_memory >= _ENOUGH_SHARED_MEMORY:
+            self._note(name, "/dev/shm", "ok", text)
+            return
+        is_needed = any(spec.ranks > 1 for spec in self._specs)
+        cure = "Ranks talk through it. Give it 1 GiB or more: --shm-size, or a memory emptyDir."
+        self._note(name, "/dev/shm", "problem" if is_needed else "warning", f"{text} {cure}")
+
+    async def _check_vllm(self, node: LiveNode, actor: Handle) -> None:
+        assert node.report
+        for vllm in dict.fromkeys(node.report.vllm.values()):
+            if vllm.problem:  # a head often has none, and needs none
+                self._note(node.name, "vLLM", "warning", vllm.problem)
+            elif error := await ray_calls.result(actor.try_vllm.remote(vllm.path), 200):
+                cure = "Install it again, as with `warmgate install-vllm`."
+                self._note(node.name, "vLLM", "problem", f"{vllm.path} fails: {error}. {cure}")
+            else:
+                self._note(node.name, "vLLM", "ok", f"{vllm.version or 'It'} runs: {vllm.path}")
+
+    async def _check_models(self, node: LiveNode, actor: Handle) -> None:
+        specs = [spec for spec in self._specs if spec.engine == "vllm"]
+        answer = await ray_calls.result(node.actor.inspect.remote(to_json(specs)), 120)
+        inspections = msgspec.json.decode(answer, type=dict[str, Inspection])
+        to_download: defaultdict[str, int] = defaultdict(int)
+        for spec in specs:
+            found, check = inspections[spec.name], f"model {spec.name}"
+            if found.problem:
+                self._note(node.name, check, "problem", found.problem)
+            elif not found.missing:
+                self._note(node.name, check, "ok", "It needs no download.")
+            else:
+                room = await self._room(actor, spec.env)
+                to_download[room.model_cache] += (
+                    found.facts.file_bytes or 2 * found.facts.parameters
+                )
+                needed = to_download[room.model_cache]
+                text = (
+                    f"Downloads need {needed / GIB:.1f} GiB, and {room.disk / GIB:.1f} GiB can be "
+                    f"written in {room.model_cache}."
+                )
+                if needed > room.disk:
+                    self._note(node.name, check, "problem", f"{text} Make room, or set HF_HOME.")
+                else:
+                    self._note(node.name, check, "ok", text)
+
+    async def _check_ports(self, nodes: Sequence[LiveNode]) -> None:
+        """From every node that can run an actor. That includes the head's way to each raylet."""
+        targets: list[tuple[LiveNode, int, str]] = []
+        for node in nodes:
+            targets.append((node, node.ray.port, "its raylet, which the head's health check calls"))
+            if len(nodes) > 1 and node.name in self._actors:
+                targets += [(node, port, what) for port, what in await self._open_ports(node)]
+        addresses = [(node.ray.address, port) for node, port, _ in targets]
+        sources = {name: self._reach(actor, addresses) for name, actor in self._actors.items()}
+        if not sources:
+            sources["this machine"] = asyncio.to_thread(reach_all, addresses)
+        verdicts = dict(zip(sources, await asyncio.gather(*sources.values()), strict=True))
+        blocked = set()
+        for position, (node, port, what) in enumerate(targets):
+            failures = {
+                s: found[position] for s, found in verdicts.items() if found and found[position]
+            }
+            if failures:
+                blocked.add(node.name)
+                cause = f"cannot reach port {port} ({next(iter(failures.values()))}), for {what}"
+                cure = "Allow it in the firewall or the network policy."
+                self._note(node.name, "ports", "problem", f"{', '.join(failures)} {cause}. {cure}")
+        for name in self._actors.keys() - blocked if len(nodes) > 1 else ():
+            self._note(name, "ports", "ok", "Every node reaches it.")
+
+    async def _open_ports(self, node: LiveNode) -> list[tuple[int, str]]:
+        actor, ports = self._actors[node.name], self._config.engine_ports
+        gateway = self._config.gateway.port
+        wanted = [
+            (ports.first, ports.last, f"engines, which use {ports.first} to {ports.last}"),
+            (gateway, gateway, "its gateway, which the others link to"),
+        ]
+        if node.ray.address == ray_calls.own_address():
+            wanted.append((DEFAULT_CONTROL_PORT, DEFAULT_CONTROL_PORT, "the controller"))
+        opened = [
+            (port, what)
+            for first, last, what in wanted
+            if (port := await ray_calls.result(actor.listen.remote(first, last)))
+        ]
+        if any(spec.ranks > 1 for spec in self._specs) or not self._has_file:
+            port = await ray_calls.result(actor.listen_anywhere.remote())
+            opened.append(
+                (port, "NCCL and Gloo, which take any free port when a model spans nodes")
+            )
+        return opened
+
+    async def _reach(self, actor: Handle, addresses: list[tuple[str, int]]) -> list[str]:
+        try:
+            return list(await ray_calls.result(actor.reach.remote(to_json(addresses)), 120))
+        except CallFailed:
+            return []

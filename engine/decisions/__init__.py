@@ -1,0 +1,1 @@
+"""Pure functions: placement, roll-out, scaling and health."""

@@ -1,0 +1,88 @@
+"""What a model's own config says, and what that rules out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from ..config.spec import ModelSpec
+
+GIB = 2**30
+# Of its share of a card, what an engine may fill. The CUDA context is not counted by vLLM.
+USABLE_SHARE = 0.9
+
+
+class ModelFacts(Struct, frozen=True):
+    """Zero stands for unknown."""
+
+    parameters: int = 0
+    file_bytes: int = 0
+    quantized: bool = False
+    layers: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    max_length: int = 0
+
+
+class Inspection(Struct, frozen=True):
+    facts: ModelFacts = ModelFacts()
+    problem: str = ""  # it cannot be loaded
+    is_certain: bool = False  # the problem would be the same on another machine
+    missing: tuple[str, ...] = ()  # weights that are yet to be downloaded
+    offline: bool = False  # the hub did not answer, and the cache has the model
+
+
+def facts_from_config(config: Mapping[str, Any], parameters: int, file_bytes: int) -> ModelFacts:
+    text = config.get("text_config")
+    merged = {**config, **text} if isinstance(text, dict) else config
+
+    def number(*names: str) -> int:
+        return next((v for name in names if type(v := merged.get(name)) is int and v > 0), 0)
+
+    heads = number("num_attention_heads", "n_head", "num_heads", "decoder_attention_heads")
+    width = number("hidden_size", "n_embd", "d_model")
+    stored_size = (
+        4 if (merged.get("dtype") or merged.get("torch_dtype")) in (None, "float32") else 2
+    )
+    return ModelFacts(
+        parameters=parameters or file_bytes // stored_size,
+        file_bytes=file_bytes,
+        quantized="quantization_config" in merged,
+        layers=number("num_hidden_layers", "n_layer", "num_layers"),
+        heads=heads,
+        kv_heads=number("num_key_value_heads") or heads,
+        head_size=number("head_dim") or (width // heads if heads else 0),
+        max_length=number("max_position_embeddings", "n_positions", "max_target_positions"),
+    )
+
+
+def value_bytes(dtype: str | None) -> int:
+    return 4 if dtype in ("float32", "float") else 2
+
+
+def weight_bytes(facts: ModelFacts, options: Mapping[str, str]) -> int:
+    """0 where the options make it unknowable."""
+    if options.keys() & {"quantization", "cpu_offload_gb", "hf_overrides"}:
+        return 0
+    if facts.quantized:
+        return facts.file_bytes
+    return facts.parameters * value_bytes(options.get("dtype"))
+
+
+def parallelism_problem(spec: ModelSpec, facts: ModelFacts) -> str | None:
+    if "hf_overrides" in spec.options:
+        return None
+    size = spec.tensor_parallel
+    if facts.heads % size:
+        sizes = ", ".join(str(n) for n in range(1, facts.heads + 1) if facts.heads % n == 0)
+        return (
+            f"its {facts.heads} attention heads do not divide by `tensor_parallel: {size}`. "
+            f"Use one of {sizes}, or `pipeline_parallel: {size}`."
+        )
+    if 0 < facts.layers < spec.pipeline_parallel:
+        return (
+            f"its {facts.layers} layers are too few for "
+            f"`pipeline_parallel: {spec.pipeline_parallel}`. Lower it."
+        )
+    return None

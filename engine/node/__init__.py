@@ -1,0 +1,1 @@
+"""What runs on each node: actors, and the processes that they keep."""

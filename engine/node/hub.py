@@ -1,0 +1,163 @@
+"""Looks a model up, or downloads it. It runs as a program, in that model's own environment.
+
+python -m warmgate.engine.node.hub inspect|download SOURCES_AS_JSON
+"""
+
+import difflib
+import json
+import os
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import msgspec
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+from ..decisions.model_facts import Inspection, facts_from_config
+from .sources import Source
+
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_MALFORMED = "{} is neither a folder nor a name like ORG/MODEL."
+_TIMEOUT_SECONDS = 8
+_INDEX = "model.safetensors.index.json"
+
+
+def inspect(source: Source) -> Inspection:
+    try:
+        return _inspect(source)
+    except HFValidationError:
+        return Inspection(problem=_MALFORMED.format(source.name), is_certain=True)
+    except (OSError, AttributeError) as error:
+        return Inspection(problem=f"{source.name} cannot be read: {error}.")
+
+
+def _inspect(source: Source) -> Inspection:
+    path = Path(source.name)
+    if path.is_dir():
+        return _inspect_folder(path)
+    if path.exists() or ":" in source.name or os.environ.get("VLLM_USE_MODELSCOPE"):
+        return Inspection()  # a GGUF file, a bucket or another hub: vLLM knows best
+    if source.name.startswith((".", "/", "~")) or not _HUB_NAME.fullmatch(source.name):
+        return Inspection(problem=_MALFORMED.format(source.name))
+    cached = _cached(source)
+    try:
+        return _inspect_on_hub(source, cached)
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        if cached is None and status in (401, 403, 404):
+            return Inspection(problem=_not_found(source, status), is_certain=status == 404)
+        why = f"it answers {status}"
+    except Exception as error:  # each version of the library has other errors for no connection
+        why = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else type(error).__name__
+    return _without_hub(source, cached, why)
+
+
+def _without_hub(source: Source, cached: Inspection | None, why: str) -> Inspection:
+    if cached:
+        return msgspec.structs.replace(cached, offline=True)
+    return Inspection(
+        problem=f"{source.name} is not in this machine's cache, and the model hub cannot be asked "
+        f"({why}). Check the name, let it reach the hub, or give a folder as the source."
+    )
+
+
+def _inspect_folder(folder: Path) -> Inspection:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        if (folder / "params.json").exists() or any(folder.glob("*.gguf")):
+            return Inspection()
+        return Inspection(problem=f"{folder} has no readable config.json, so it is not a model.")
+    names = _weights([file.name for file in folder.iterdir() if file.exists()])
+    size = sum((folder / name).stat().st_size for name in names)
+    return Inspection(facts_from_config(config, 0, size))
+
+
+def _cached(source: Source) -> Inspection | None:
+    found = hub.try_to_load_from_cache(source.name, "config.json", revision=source.revision)
+    if not isinstance(found, str):
+        return None
+    inspection = _inspect_folder(Path(found).parent)
+    return inspection if inspection.facts.file_bytes or not source.wants_weights else None
+
+
+def _inspect_on_hub(source: Source, cached: Inspection | None) -> Inspection:
+    info = hub.model_info(
+        source.name, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+    )
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    if "config.json" not in sizes:
+        return Inspection()
+    config = _fetch_json(source, "config.json")
+    names = _weights(list(sizes))
+    if _INDEX in sizes and not any(name.startswith("consolidated") for name in names):
+        names = sorted(set(names) & set(_fetch_json(source, _INDEX)["weight_map"].values()))
+    size = sum(sizes[name] for name in names) or (cached.facts.file_bytes if cached else 0)
+    missing = [
+        name
+        for name in names
+        if source.wants_weights
+        and not hub.try_to_load_from_cache(source.name, name, source.folder, info.sha)
+    ]
+    parameters = info.safetensors.total if info.safetensors else 0
+    return Inspection(facts_from_config(config, parameters, size), missing=tuple(missing))
+
+
+def _fetch_json(source: Source, name: str) -> Any:
+    path = hub.hf_hub_download(source.name, name, revision=source.revision)
+    return json.loads(Path(path).read_bytes())
+
+
+def _weights(files: list[str]) -> list[str]:
+    """One copy of the weights: repositories often hold several formats."""
+    for pattern in (r"consolidated.*\.safetensors", r"[^/]*\.safetensors", r"pytorch_model.*\.bin"):
+        if names := sorted(name for name in files if re.fullmatch(pattern, name)):
+            return names
+    return []
+
+
+def _not_found(source: Source, status: int) -> str:
+    folders = Path(hub.constants.HF_HUB_CACHE).glob("models--*")
+    known = [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
+    near = difflib.get_close_matches(source.name, set(known) - {source.name}, 1, cutoff=0.8)
+    revision = f" at revision {source.revision}" if source.revision else ""
+    return (
+        f"the model hub has no {source.name}{revision} that we may read (it answers {status}), "
+        f"and there is no such folder. {f'Did you mean {near[0]}? ' if near else ''}"
+        "Check the name; for a private or gated model, set HF_TOKEN."
+    )
+
+
+def _inspect_all(sources: list[Source]) -> None:
+    """The library retries for minutes, so whatever is not back in time is judged by the cache."""
+    results: dict[int, Inspection] = {}
+    threads = [
+        threading.Thread(target=lambda i=i, s=s: results.update({i: inspect(s)}), daemon=True)
+        for i, s in enumerate(sources)
+    ]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + _TIMEOUT_SECONDS + 2
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    answers = [
+        results.get(i) or _without_hub(source, _cached(source), "it does not answer")
+        for i, source in enumerate(sources)
+    ]
+    print(msgspec.json.encode(answers).decode(), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    wanted = msgspec.json.decode(sys.argv[2], type=list[Source])
+    if sys.argv[1] == "inspect":
+        _inspect_all(wanted)
+    for one in wanted:
+        if (found := inspect(one)).problem:
+            sys.exit(found.problem)
+        for file_name in found.missing:
+            hub.hf_hub_download(one.name, file_name, revision=one.revision, cache_dir=one.folder)

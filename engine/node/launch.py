@@ -1,0 +1,113 @@
+"""The command line and the environment of one node's share of a replica."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from ...routing.tokens import CLUSTER_TOKEN_VARIABLE
+from ..config.engine_args import to_flags
+from ..config.spec import ModelSpec
+from ..decisions.cpu_defaults import cpu_environment, cpu_options
+from ..decisions.model_facts import USABLE_SHARE, Inspection
+from .find_vllm import Vllm
+from .sources import STAY_HOME
+
+_GUARD_FOLDER = Path(__file__).with_name("guard")
+_GUARD = "warmgate_guard.TokenGuard"
+# Kubernetes sets VLLM_PORT=tcp://... for a Service named vllm. The others are not an engine's.
+_NOT_INHERITED = ("VLLM_PORT", "VLLM_HOST_IP", "VLLM_API_KEY", "RAY_AUTH_TOKEN", "RAY_ADDRESS")
+
+
+class Launch(Struct, frozen=True):
+    """What the controller decides."""
+
+    spec: ModelSpec
+    inspection: Inspection
+    token: str
+    gpu: float  # per rank
+    nodes: int
+    node_rank: int
+    master_address: str
+    master_port: int
+    threads: int  # per rank, on a CPU
+
+
+class Site(Struct, frozen=True):
+    """What only the node knows."""
+
+    address: str
+    interface: str | None
+    port: int
+    cards: tuple[str, ...]
+    vllm: Vllm
+    environment: Mapping[str, str]
+    is_offline: bool = False  # the hub does not answer, and this node's cache has the model
+
+
+def _on_cpu(launch: Launch, site: Site) -> bool:
+    return launch.spec.engine == "vllm" and (not launch.gpu or site.vllm.is_cpu_build)
+
+
+def command(launch: Launch, site: Site) -> list[str]:
+    spec = launch.spec
+    defaults: dict[str, object] = {}
+    if _on_cpu(launch, site):
+        defaults = cpu_options(spec, launch.inspection.facts, {**site.environment, **spec.env})
+    if "enable_prompt_tokens_details" not in spec.options:
+        defaults["enable_prompt_tokens_details"] = True
+    ours: dict[str, object] = {"served_model_name": spec.name}
+    if 0 < launch.gpu < 1:
+        ours["gpu_memory_utilization"] = round(launch.gpu * USABLE_SHARE, 4)
+    if spec.ranks > 1:
+        ours["tensor_parallel_size"] = spec.tensor_parallel
+        ours["pipeline_parallel_size"] = spec.pipeline_parallel
+        ours["distributed_executor_backend"] = "mp"
+    if launch.nodes > 1:
+        ours |= {"nnodes": launch.nodes, "node_rank": launch.node_rank}
+        ours |= {"master_addr": launch.master_address, "master_port": launch.master_port}
+        if _on_cpu(launch, site) and (here := spec.ranks // launch.nodes) > 1:
+            # vLLM tells which ranks share a node by counting its devices, and a CPU counts as one.
+            ours["device_ids"] = ",".join(map(str, range(here)))
+    if launch.node_rank:
+        ours["headless"] = True
+    else:
+        # The last middleware is the outermost, so the user's own is guarded too.
+        ours |= {"host": site.address, "port": site.port, "middleware": _GUARD}
+    program = [site.vllm.path]
+    if spec.engine == "sim":
+        program = [sys.executable, "-P", "-m", "warmgate.engine.sim"]
+    return [*program, "serve", spec.source, *to_flags(defaults), *spec.flags, *to_flags(ours)]
+
+
+def environment(launch: Launch, site: Site) -> dict[str, str]:
+    spec = launch.spec
+    defaults = {"PYTHONUNBUFFERED": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75"}
+    if _on_cpu(launch, site):
+        defaults |= cpu_environment(spec, launch.threads)
+    if site.is_offline:
+        defaults["HF_HUB_OFFLINE"] = "1"  # or vLLM would retry the hub for minutes
+    if site.interface:
+        defaults |= {"GLOO_SOCKET_IFNAME": site.interface}
+        defaults |= {"NCCL_SOCKET_IFNAME": f"={site.interface}"}  # without =, it is a prefix
+    inherited = {
+        name: value
+        for name, value in site.environment.items()
+        if name not in _NOT_INHERITED and not name.startswith("WARMGATE_API_KEYS")
+    }
+    merged = defaults | inherited | STAY_HOME | spec.env
+    merged["VLLM_HOST_IP"] = site.address
+    merged["CUDA_VISIBLE_DEVICES"] = ",".join(site.cards)
+    merged[CLUSTER_TOKEN_VARIABLE] = launch.token
+    if not merged.get("VLLM_PORT", "0").isdecimal():
+        del merged["VLLM_PORT"]
+    merged["PYTHONPATH"] = _joined(merged.get("PYTHONPATH"), str(_GUARD_FOLDER))
+    if site.vllm.path:  # vLLM runs tools of its own environment, such as ninja
+        merged["PATH"] = _joined(str(Path(site.vllm.path).parent), merged.get("PATH"))
+    return merged
+
+
+def _joined(*folders: str | None) -> str:
+    return os.pathsep.join(filter(None, folders))

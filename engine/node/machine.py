@@ -1,0 +1,119 @@
+"""Facts about the machine that this process runs on."""
+
+import contextlib
+import os
+import random
+import socket
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ..config.spec import PortRange
+
+USER_HOME_VARIABLE = "WARMGATE_USER_HOME"
+
+
+def node_environment() -> dict[str, str]:
+    """The environment that this Ray node was started with.
+
+    A worker's own holds Ray's additions, such as an OMP_NUM_THREADS that would pass for the user's.
+    """
+    environment = dict(os.environ)
+    with contextlib.suppress(psutil.Error):
+        if (parent := psutil.Process(os.getppid())).name() == "raylet":
+            environment = parent.environ()
+    if home := environment.pop(USER_HOME_VARIABLE, None):
+        environment["HOME"] = home
+    if "jemalloc" in environment.get("LD_PRELOAD", "") and "/ray/" in environment["LD_PRELOAD"]:
+        del environment["LD_PRELOAD"]  # Ray's allocator, meant for the raylet
+    return environment
+
+
+def available_memory() -> int:
+    """Within a container's limit, where there is one."""
+    available = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        group = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+        for relative in (Path(group), *Path(group).parents):
+            folder = Path("/sys/fs/cgroup", relative)
+            if (folder / "memory.max").exists() and (
+                limit := (folder / "memory.max").read_text().strip()
+            ) != "max":
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                available = min(available, int(limit) - int(used["anon"]) - int(used["shmem"]))
+    return available
+
+
+class Card(NamedTuple):
+    number: str
+    uuid: str
+    gib: float | None  # None for a card that shares the system's memory
+
+
+def nvidia_cards() -> list[Card]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [[field.strip() for field in line.split(",")] for line in output.stdout.splitlines()]
+    return [
+        Card(row[0], row[1], round(int(row[2]) / 1024, 1) if row[2].isdecimal() else None)
+        for row in rows
+        if len(row) == 3
+    ]
+
+
+def smallest_card_gib(cards: Sequence[Card], visible: str | None) -> float | None:
+    """nvidia-smi itself ignores CUDA_VISIBLE_DEVICES, which may leave out a display card."""
+    if visible is not None:
+        names = tuple(filter(None, visible.replace(" ", "").split(",")))
+        cards = [card for card in cards if card.number in names or card.uuid.startswith(names)]
+    return min((card.gib for card in cards if card.gib), default=None)
+
+
+def interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return "lo" if address.startswith("127.") else None
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def hold_port(address: str, ports: PortRange) -> socket.socket:
+    """Keeps a port from everyone but a server that sets SO_REUSEADDR, as vLLM does.
+
+    vLLM takes many seconds to listen, and a port that was merely free could be gone by then.
+    """
+    numbers = range(ports.first, ports.last + 1)
+    for port in random.sample(numbers, len(numbers)):
+        holder = socket.socket(family_of(address))
+        try:
+            holder.bind((address, port))
+        except OSError:
+            holder.close()
+            continue
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        return holder
+    raise OSError(f"no port from {ports.first} to {ports.last} is free. Widen `engine_ports`")
+
+
+def tree_activity(root: int) -> tuple[float, bool]:
+    """The CPU seconds that a process's descendants have used, and whether one is stopped."""
+    seconds, is_stopped = 0.0, False
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(root).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+                is_stopped |= process.status() == psutil.STATUS_STOPPED
+    return seconds, is_stopped

@@ -1,0 +1,165 @@
+"""The Ray actor on every node: it reports on the node, keeps its gateway, and reads its logs."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+import ray
+from msgspec import Struct
+
+from ..config.spec import ModelSpec
+from .find_vllm import Vllm, find_vllm
+from .kept_process import KeptProcess, describe_exit, tail
+from .machine import (
+    available_memory,
+    interface_of,
+    node_environment,
+    nvidia_cards,
+    smallest_card_gib,
+)
+from .paths import log_folder
+from .sources import inspect_models, start_download
+
+_GATEWAY_GRACE_SECONDS = 3600  # it keeps to gateway.limits.drain_seconds by itself
+_GATEWAY_RESTART_SECONDS = 1.0
+
+
+class GatewayOrder(Struct, frozen=True):
+    controller: str
+    host: str
+    port: int
+    no_auth: bool
+    secrets: dict[str, str]  # for its environment
+    control_port: int
+
+
+class NodeQuestion(Struct, frozen=True):
+    specs: tuple[ModelSpec, ...]
+    gateway: GatewayOrder | None
+
+
+class NodeReport(Struct, frozen=True):
+    vllm: dict[str, Vllm]  # by model
+    cards_seen: int
+    card_gib: float | None  # of the smallest that Ray may use
+    cores: int
+    memory: int
+    gateway_pid: int | None
+    gateway_problem: str
+    gateway_seconds: float  # since it was started
+
+
+class NodeActor:
+    def __init__(self) -> None:
+        self._environment = node_environment()
+        self._cards = nvidia_cards()
+        self._order: GatewayOrder | None = None
+        self._gateway: KeptProcess | None = None
+        self._gateway_problem = ""
+        self._gateway_started = 0.0
+        self._downloads: dict[str, KeptProcess] = {}
+        threading.Thread(target=self._keep_gateway, daemon=True).start()
+
+    def poll(self, question_json: str) -> str:
+        question = msgspec.json.decode(question_json, type=NodeQuestion)
+        self._order = question.gateway
+        found: dict[tuple[str | None, str | None], Vllm] = {}
+        vllm = {}
+        for spec in question.specs:
+            if spec.engine == "vllm":
+                key = spec.executable, spec.env.get("PATH")
+                if key not in found:
+                    found[key] = find_vllm(spec.executable, {**self._environment, **spec.env})
+                vllm[spec.name] = found[key]
+        gateway = self._gateway
+        report = NodeReport(
+            vllm,
+            len(self._cards),
+            smallest_card_gib(self._cards, self._environment.get("CUDA_VISIBLE_DEVICES")),
+            len(os.sched_getaffinity(0)),
+            available_memory(),
+            gateway.pid if gateway else None,
+            self._gateway_problem,
+            time.monotonic() - self._gateway_started if gateway else 0.0,
+        )
+        return msgspec.json.encode(report).decode()
+
+    def inspect(self, specs_json: str) -> str:
+        specs = msgspec.json.decode(specs_json, type=list[ModelSpec])
+        return msgspec.json.encode(inspect_models(specs, self._environment)).decode()
+
+    def download(self, spec_json: str, control_port: int) -> str | None:
+        """None while it runs, and then what went wrong, if anything."""
+        if spec_json not in self._downloads:
+            spec = msgspec.json.decode(spec_json, type=ModelSpec)
+            log = log_folder(control_port, self._environment) / f"download.{spec.weights}.log"
+            self._downloads[spec_json] = start_download(spec, self._environment, log)
+        download = self._downloads[spec_json]
+        if (status := download.wait()) is None:
+            return None
+        del self._downloads[spec_json]
+        return f"{describe_exit(status)}: {tail(download.log, 1)}" if status else ""
+
+    def read_log(self, path: str, lines: int) -> str:
+        try:
+            return tail(Path(path), lines)
+        except FileNotFoundError:
+            return ""
+
+    def await_end(self, keeper_pid: int) -> None:
+        """A keeper ends once its engine's processes and shared memory are gone."""
+        try:
+            keeper = psutil.Process(keeper_pid)
+            while "keeper.py" in " ".join(keeper.cmdline()):
+                time.sleep(0.05)
+        except psutil.Error:
+            pass
+
+    def stop(self) -> None:
+        self._order = None
+        for process in (*self._downloads.values(), self._gateway):
+            if process:
+                process.stop()
+
+    def _keep_gateway(self) -> None:
+        """Here and not in the controller, so that it goes on while the controller is away."""
+        while True:
+            if (order := self._order) is None:
+                time.sleep(0.05)
+                continue
+            try:
+                self._gateway = gateway = self._start_gateway(order)
+            except OSError as error:
+                self._gateway_problem = (
+                    f"its gateway cannot be started: {error}. See XDG_STATE_HOME"
+                )
+                time.sleep(_GATEWAY_RESTART_SECONDS)
+                continue
+            self._gateway_started = started = time.monotonic()
+            while self._order == order and gateway.wait(0.1) is None:
+                if time.monotonic() - started > 5:
+                    self._gateway_problem = ""
+            if (status := gateway.wait()) is not None and self._order == order:
+                self._gateway_problem = (
+                    f"its gateway {describe_exit(status)}: {tail(gateway.log, 1)}"
+                )
+                time.sleep(max(0.0, started + _GATEWAY_RESTART_SECONDS - time.monotonic()))
+            gateway.stop()
+
+    def _start_gateway(self, order: GatewayOrder) -> KeptProcess:
+        host = order.host
+        if host not in ("0.0.0.0", "::", "localhost") and interface_of(host) is None:
+            host = ray.util.get_node_ip_address()  # the address given is another node's
+        command = [sys.executable, "-P", "-m", "warmgate.cli", "gateway"]
+        command += ["--controller", order.controller, "--host", host, "--port", str(order.port)]
+        command += ["--no-auth"] * order.no_auth
+        environment = {**self._environment, **order.secrets}
+        environment.pop("RAY_AUTH_TOKEN", None)
+        node = ray.get_runtime_context().get_node_id()
+        folder = log_folder(order.control_port, self._environment)
+        log = folder / f"gateway.{ray.util.get_node_ip_address()}.{order.port or node[:8]}.log"
+        return KeptProcess(command, environment, log, grace=_GATEWAY_GRACE_SECONDS)

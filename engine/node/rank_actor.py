@@ -1,0 +1,169 @@
+"""The Ray actor that owns one node's share of a replica: one `vllm serve` process.
+
+Its arguments and results are JSON text, which any version of Python and of warmgate can read.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+from pathlib import Path
+
+import msgspec
+import ray
+from msgspec import Struct
+
+from ..config.spec import PortRange
+from ..decisions.health import Vitals
+from . import launch as launching
+from .find_vllm import find_vllm
+from .kept_process import KeptProcess, describe_exit, tail
+from .last_lines import last_lines
+from .launch import Launch, Site
+from .machine import hold_port, interface_of, node_environment, tree_activity
+from .paths import log_folder
+from .readiness import EngineFault, Probe
+from .sources import inspect_models, start_download
+
+_LOGS_KEPT = 2
+
+
+class Seat(Struct, frozen=True):
+    """What the actor got from its node."""
+
+    address: str
+    port: int
+    master_port: int
+    cards: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
+    card_indexes: tuple[int, ...]  # as Ray counts them
+    log: str
+    actor_pid: int
+
+
+class Setup(Struct, frozen=True):
+    record: str  # the controller's own note, for the next controller
+    log_name: str
+    run: str
+    control_port: int
+    ports: PortRange
+    is_master: bool
+
+
+class RankReport(Struct, frozen=True):
+    downloading: bool = False
+    ready: bool = False
+    problem: str = ""
+    pid: int | None = None
+    keeper_pid: int | None = None
+    route: str = ""  # one that it has answered
+
+
+class RankActor:
+    def __init__(self) -> None:
+        self._environment = node_environment()
+        self._record = self._tokens = ""
+        self._seat: Seat | None = None
+        self._held: list[socket.socket] = []
+        self._download: KeptProcess | None = None
+        self._engine: KeptProcess | None = None
+        self._probe: Probe | None = None
+        self._ready = False
+        self._route = self._fault = ""
+
+    def prepare(self, setup_json: str) -> str:
+        setup = msgspec.json.decode(setup_json, type=Setup)
+        address = ray.util.get_node_ip_address()
+        self._held = [hold_port(address, setup.ports) for _ in range(1 + setup.is_master)]
+        ports = [holder.getsockname()[1] for holder in self._held]
+        cards = tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
+        visible = self._environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        indexes = tuple(visible.index(card) if card in visible else int(card) for card in cards)
+        folder = log_folder(setup.control_port, self._environment)
+        older = sorted(folder.glob(f"{setup.log_name}.*.log"), key=os.path.getmtime, reverse=True)
+        for path in older[_LOGS_KEPT - 1 :]:
+            path.unlink(missing_ok=True)
+        log = folder / f"{setup.log_name}.{setup.run}.log"
+        self._record = setup.record
+        self._seat = Seat(address, ports[0], ports[-1], cards, indexes, str(log), os.getpid())
+        return msgspec.json.encode(self._seat).decode()
+
+    def describe(self) -> list[str]:
+        """For a controller that adopts it. Empty unless its engine has been started."""
+        seat = msgspec.json.encode(self._seat).decode()
+        return [self._record, seat, self._tokens] if self._engine else []
+
+    def download(self, launch_json: str) -> None:
+        """Beside the engine's start, which waits on the hub cache's own locks."""
+        launch = msgspec.json.decode(launch_json, type=Launch)
+        assert self._seat
+        if launch.spec.engine == "vllm":
+            self._download = start_download(launch.spec, self._environment, Path(self._seat.log))
+
+    def start(self, launch_json: str) -> None:
+        launch, seat = msgspec.json.decode(launch_json, type=Launch), self._seat
+        assert seat
+        self._tokens = launch.token
+        vllm = find_vllm(launch.spec.executable, {**self._environment, **launch.spec.env})
+        interface = interface_of(seat.address)
+        spec, env = launch.spec, self._environment
+        # What another node found, maybe long ago, need not hold here and now.
+        is_offline = launch.inspection.offline and inspect_models([spec], env)[spec.name].offline
+        site = Site(seat.address, interface, seat.port, seat.cards, vllm, env, is_offline)
+        command, environment = launching.command(launch, site), launching.environment(launch, site)
+        # Asked to end, vLLM would close what is left of its answers as if they were whole.
+        self._engine = KeptProcess(command, environment, Path(seat.log), grace=0)
+        if launch.node_rank:
+            self._ready = True  # rank 0 cannot produce anything without it
+        else:
+            self._probe = Probe(
+                (seat.address, seat.port), launch.token.partition(",")[0], spec.name
+            )
+            threading.Thread(target=self._await_ready, args=[self._probe], daemon=True).start()
+
+    def poll(self) -> str:
+        engine, problem = self._engine, self._fault
+        if engine and (status := engine.wait()) is not None:
+            problem = describe_exit(status)
+        if engine and problem:
+            problem += f". Its last lines:\n{last_lines(tail(engine.log, 400))}"
+        report = RankReport(
+            downloading=self._download is not None and self._download.wait() is None,
+            ready=self._ready,
+            problem=problem,
+            route=self._route,
+            pid=engine.pid if engine else None,
+            keeper_pid=engine.keeper_pid if engine else None,
+        )
+        return msgspec.json.encode(report).decode()
+
+    def requests(self) -> int:
+        """Those that the engine has, whoever sent them."""
+        reading = self._probe and self._probe.read()
+        return reading.unowned if reading else 0
+
+    def vitals(self) -> str:
+        assert self._engine
+        cpu_seconds, is_stopped = tree_activity(self._engine.keeper_pid)
+        reading = self._probe and self._probe.read()
+        has_answered = bool(self._probe and self._probe.keep_trying())
+        vitals = Vitals(
+            cpu_seconds, is_stopped, reading.progress if reading else None, has_answered
+        )
+        return msgspec.json.encode(vitals).decode()
+
+    def stop(self) -> None:
+        for process in (self._download, self._engine):
+            if process:
+                process.stop()
+
+    def _await_ready(self, probe: Probe) -> None:
+        assert self._engine
+        while self._engine.wait(0.1) is None:
+            try:
+                with contextlib.suppress(OSError):
+                    self._route = probe.check_ready()
+                    self._ready = True
+                    return
+            except EngineFault as fault:
+                self._fault = f"started, but its first request failed: {fault}"
+                return

@@ -1,0 +1,103 @@
+"""Whether an engine works. It is ready once it has produced something, not once /health says so."""
+
+import contextlib
+import http.client
+import io
+import json
+import threading
+import wave
+from collections.abc import Iterator
+
+from ...routing.engine_metrics import read_metrics
+from ...routing.replica import Reading
+
+_JSON = "application/json"
+_HELLO = {"role": "user", "content": "Hello"}
+
+
+class EngineFault(Exception):
+    pass
+
+
+class Probe:
+    """Asks the engine on this node."""
+
+    def __init__(self, address: tuple[str, int], token: str, model: str) -> None:
+        self._address = address
+        self._token = token
+        self._model = model
+        self._trial: threading.Thread | None = None
+        self._has_answered = False
+
+    def check_ready(self) -> str:
+        """Returns a route that works. Raises OSError while it starts, EngineFault if it cannot."""
+        if self._ask("/health")[0] != 200:
+            raise ConnectionError("not healthy yet")
+        refusals = []
+        for path, body in _first_requests(self._model):
+            status, answer = self._ask(path, body, seconds=600)
+            if status == 200:
+                return path
+            if status != 404:  # an engine has only the routes of its model's task
+                refusals.append(f"{path} answers {status}: {answer[:300].decode(errors='replace')}")
+        raise EngineFault(refusals[0] if refusals else "it has no route that warmgate can try")
+
+    def keep_trying(self) -> bool:
+        """Keeps one request under way. Returns whether the last one was answered."""
+        if self._trial and self._trial.is_alive():
+            return False
+        has_answered, self._has_answered = self._has_answered, False
+        self._trial = threading.Thread(target=self._try, daemon=True)
+        self._trial.start()
+        return has_answered
+
+    def read(self) -> Reading | None:
+        with contextlib.suppress(OSError):
+            status, page = self._ask("/metrics", seconds=1)
+            if status == 200:
+                return read_metrics(page.decode(errors="replace"), owned=0)
+        return None
+
+    def _try(self) -> None:
+        with contextlib.suppress(OSError, EngineFault):
+            self._has_answered = bool(self.check_ready())
+
+    def _ask(
+        self, path: str, body: tuple[str, bytes] | None = None, seconds: float = 5
+    ) -> tuple[int, bytes]:
+        connection = http.client.HTTPConnection(*self._address, timeout=seconds)
+        kind, data = body or (_JSON, None)
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
+        try:
+            connection.request("POST" if body else "GET", path, data, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+        except http.client.HTTPException as error:
+            raise ConnectionError(repr(error)) from None
+        finally:
+            connection.close()
+
+
+def _first_requests(model: str) -> Iterator[tuple[str, tuple[str, bytes]]]:
+    for path, fields in (
+        ("/v1/chat/completions", {"messages": [_HELLO], "max_tokens": 1}),
+        ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
+        ("/v1/completions", {"prompt": [1], "max_tokens": 1}),  # for skip_tokenizer_init
+        ("/v1/embeddings", {"input": "Hello"}),
+        ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
+        ("/classify", {"input": "Hello"}),
+        ("/pooling", {"input": "Hello"}),
+    ):
+        yield path, (_JSON, json.dumps({"model": model, **fields}).encode())
+    yield "/v1/audio/transcriptions", _silence()
+
+
+def _silence() -> tuple[str, bytes]:
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(bytes(8_000))
+    field = b"--part\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n"
+    body = field % (b'"max_completion_tokens"', b"4")
+    body += field % (b'"file"; filename="silence.wav"', sound.getvalue()) + b"--part--\r\n"
+    return "multipart/form-data; boundary=part", body

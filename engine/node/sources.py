@@ -1,0 +1,66 @@
+"""Asks `hub.py` about models' sources. The hub's library reads its settings once, at import."""
+
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ..config.spec import ModelSpec
+from ..decisions.model_facts import Inspection
+from .kept_process import KeptProcess
+
+STAY_HOME = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+class Source(Struct, frozen=True):
+    name: str
+    revision: str | None
+    folder: str | None
+    wants_weights: bool
+
+
+def source_of(spec: ModelSpec) -> Source:
+    options = spec.options
+    usual = options.get("load_format", "auto") in ("auto", "safetensors")
+    return Source(spec.source, options.get("revision"), options.get("download_dir"), usual)
+
+
+def hub_command(action: str, sources: Sequence[Source]) -> list[str]:
+    payload = msgspec.json.encode(sources).decode()
+    return [sys.executable, "-P", "-m", f"{__package__}.hub", action, payload]
+
+
+def start_download(spec: ModelSpec, environment: Mapping[str, str], log: Path) -> KeptProcess:
+    command = hub_command("download", [source_of(spec)])
+    return KeptProcess(command, {**environment, **STAY_HOME, **spec.env}, log, grace=0)
+
+
+def inspect_models(
+    specs: Sequence[ModelSpec], environment: Mapping[str, str]
+) -> dict[str, Inspection]:
+    """By model name. A simulated engine has no model to look at."""
+    found = {spec.name: Inspection() for spec in specs}
+    by_environment = defaultdict(list)
+    for spec in specs:
+        if spec.engine == "vllm":
+            by_environment[frozenset(spec.env.items())].append(spec)
+    for own, group in by_environment.items():
+        sources = list(dict.fromkeys(map(source_of, group)))
+        done = subprocess.run(
+            hub_command("inspect", sources),
+            env={**environment, **STAY_HOME, **dict(own)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            last_line = done.stderr.strip().rpartition("\n")[2]
+            answers = [Inspection(problem=f"looking it up failed: {last_line}")] * len(sources)
+        else:
+            answers = msgspec.json.decode(done.stdout.splitlines()[-1], type=list[Inspection])
+        found |= {spec.name: answers[sources.index(source_of(spec))] for spec in group}
+    return found
