@@ -23,6 +23,7 @@ class Resumption:
         try:
             self._request = json.loads(b"".join(body))
             check_request(self._request, self._is_chat)
+            self._wants_usage = (self._request.get("stream_options") or {}).get("include_usage")
             self._is_greedy: bool = self._request.get("temperature") == 0
         except MALFORMED:
             raise CannotResume("the request has an unknown shape") from None
@@ -48,10 +49,10 @@ class Resumption:
 
     def ending(self) -> bytes | None:
         """What the client still lacks, if that needs no replica."""
-        answer, options = self._answer, self._request.get("stream_options") or {}
+        answer = self._answer
         if answer.is_done:
             return b""
-        lacks_usage = options.get("include_usage") and not answer.has_usage
+        lacks_usage = self._wants_usage and not answer.has_usage
         return DONE if answer.finish_reason and not lacks_usage else None
 
     def take_divergence(self) -> bool:
