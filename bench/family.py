@@ -65,4 +65,5 @@ class Family:
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+        self.process.kill()  # Redis writes its title over the mark
         self.process.wait()

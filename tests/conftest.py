@@ -28,9 +28,9 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With `-n 2`, real engines keep one core busy, while the other tests mostly wait."""
+    """With `-n 2`, two halves of the same length. Only one holds real engines, for memory's sake."""
     for item in items:
-        is_heavy = "real_vllm" in item.path.parts or item.path.name == "test_install.py"
+        is_heavy = {"real_vllm", "deploy", "test_install.py"} & set(item.path.parts)
         item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))
 
 

@@ -68,6 +68,8 @@ class Stage:
             started.kill_family()
 
     def start_ray(self, host: Host) -> None:
+        # With this file, a head would take the other hosts' raylets for a sign that it runs.
+        (self.folder / f"ray-{host.address}/ray_current_cluster").unlink(missing_ok=True)
         command, env = ray_start(host, self.head, 16, 0), self._of_the_head
         ray = self._run(host, "ray", *command, env=env if host is self.head else {})
         self.rays[host] = ray

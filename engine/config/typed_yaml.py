@@ -174,6 +174,7 @@ class Document(Generic[T]):
         steps = re.findall(r"\.(\w+)|\[(\d+)\]", path)
         where = tuple(name or int(index) for name, index in steps)
         message = re.sub(r" \| null", "", message)
+        message = re.sub(r"`(\w+) \| (\w+)`", r"`\1` or `\2`", message)
         for kind, words in _KINDS.items():
             message = message.replace(kind, words)
         message = message.replace("text of length >= 1", "some text")

@@ -43,10 +43,13 @@ def busy(network_once, launch_once):
             body = chat("Be brief. " * 200, "Why?", stream=True)
             cluster.http(host, "/v1/chat/completions", body, key=KEY)
 
-    for host in cluster.hosts:
-        threading.Thread(target=ask, args=[host], daemon=True).start()
+    threads = [threading.Thread(target=ask, args=[host]) for host in cluster.hosts]
+    for thread in threads:
+        thread.start()
     yield cluster
     ending.set()
+    for thread in threads:
+        thread.join()
 
 
 def test_every_query_of_the_dashboard_and_the_alerts_finds_data(busy, launch):
