@@ -14,7 +14,7 @@ from . import headers
 from .client_connection import ClientConnection
 from .events import ABORTED, ERROR_EVENT, EventSplitter, whole_events_end
 from .resume.splice import Splice
-from .resume.transcript import PACK_BYTES, Transcript
+from .resume.transcript import PACK_BYTES, PACK_WRITES, Transcript
 from .upstream import Head, UpstreamConnection
 
 # An answer up to this size is sent only once it is whole, so that a failure can still be retried.
@@ -219,6 +219,8 @@ class Relay:
             if self._chunked:
                 data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
             self._pass_chunk(data)
+            if self.transcript and len(data) > PACK_BYTES:
+                self.transcript.pack()
             if self.writes == 1 and not self._done.done():
                 self._on_first()
         elif last and self._chunked:
@@ -234,8 +236,8 @@ class Relay:
         if not self._transport.is_closing():
             self._transport.write(chunk)
         if transcript := self.transcript:
-            transcript.recent += chunk
-            if len(transcript.recent) > PACK_BYTES:
+            transcript.recent.append(chunk)
+            if not self.writes % PACK_WRITES:
                 transcript.pack()
 
     def on_close(self) -> None:

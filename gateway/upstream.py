@@ -16,6 +16,8 @@ CONNECT_SECONDS = 3.0
 # Firewalls drop idle connections without a word, and a request sent on one would hang.
 _IDLE_SECONDS = 30.0
 _MAX_HEAD_BYTES = 2**20
+# How a read of each length begins if it is exactly one chunk.
+_SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(2, 2048)}
 
 
 class Head:
@@ -81,13 +83,17 @@ class UpstreamConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         # A token is nearly always one read, which is one chunk of whole events. It needs no parser.
-        if self._lane and data[-4:] == b"\n\n\r\n":
-            start = data.find(b"\r\n") + 2
-            is_one_chunk = data[:start] == b"%x\r\n" % (len(data) - start - 2)
-            if is_one_chunk and data.find(ERROR_EVENT) < 0 and data.find(ABORTED) < 0:
-                self._pool.heard = True
-                self._lane(data)
-                return
+        if (
+            self._lane
+            and (size_line := _SIZE_LINES.get(len(data)))
+            and data.startswith(size_line)
+            and data.endswith(b"\n\n\r\n")
+            and data.find(ERROR_EVENT) < 0
+            and data.find(ABORTED) < 0
+        ):
+            self._pool.heard = True
+            self._lane(data)
+            return
         sink, parser, self._lane = self._sink, self._parser, None
         if sink is None or parser is None:
             self._fail()

@@ -28,7 +28,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With `-n 2`, two halves of the same length. Only one holds real engines, for memory's sake."""
+    """With `-n 2`, two halves of the same length. Real engines stay in one, to save memory."""
     for item in items:
         is_heavy = {"real_vllm", "deploy", "test_install.py"} & set(item.path.parts)
         item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))

@@ -78,7 +78,7 @@ def resume(data):
         return {"tokens": list(map(ord, document.get("prompt", ""))), "max_model_len": 99}
 
     async def run(request, before, after):
-        (transcript := Transcript()).recent += before
+        (transcript := Transcript()).recent.append(before)
         resumption = Resumption(
             "/v1/" + "chat/" * (b"messages" in request) + "completions", [request]
         )

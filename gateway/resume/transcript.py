@@ -9,7 +9,9 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-PACK_BYTES = 16 * 1024
+# It is packed after this many writes, or after one of this size.
+PACK_WRITES = 64
+PACK_BYTES = 4096
 # Events repeat nearly all of each other, so this is over 100,000 tokens.
 MAX_PACKED_BYTES = 2 * 2**20
 _MAX_RAW_BYTES = 64 * 2**20
@@ -27,16 +29,17 @@ class Transcript:
     __slots__ = ("_packed", "_packed_bytes", "_raw_bytes", "is_whole", "recent")
 
     def __init__(self) -> None:
-        self.recent = bytearray()  # append whole events, and `pack` once past PACK_BYTES
+        self.recent: list[bytes] = []  # each of whole events
         self.is_whole = True
         self._packed: list[bytes] = []
         self._packed_bytes = self._raw_bytes = 0
 
     def pack(self) -> None:
-        if self.is_whole:
-            self._packed.append(_COMPRESSOR.compress(self.recent, _COMPRESSOR.FLUSH_FRAME))
+        if self.is_whole and self.recent:
+            raw = b"".join(self.recent)
+            self._packed.append(_COMPRESSOR.compress(raw, _COMPRESSOR.FLUSH_FRAME))
             self._packed_bytes += len(self._packed[-1])
-            self._raw_bytes += len(self.recent)
+            self._raw_bytes += len(raw)
             if self._packed_bytes > MAX_PACKED_BYTES or self._raw_bytes > _MAX_RAW_BYTES:
                 self.is_whole = False
                 self._packed.clear()
@@ -44,4 +47,4 @@ class Transcript:
 
     def pieces(self) -> Iterator[bytes]:
         yield from map(zstd.decompress, self._packed)
-        yield bytes(self.recent)
+        yield b"".join(self.recent)
