@@ -1,8 +1,10 @@
 """The way to one replica."""
 
 import asyncio
+import contextlib
 from typing import Any
 
+import orjson
 from yarl import URL
 
 from ..routing.replica import Replica
@@ -16,12 +18,17 @@ Card = dict[str, Any]  # one entry of an engine's /v1/models
 
 UNCHECKED = "has not answered yet"
 _ALIVE_SECONDS = 2.0
+_TRIALS: dict[str, dict[str, object]] = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hello"},
+}
 
 
 class Backend:
     def __init__(self, entry: ReplicaEntry, key: str | None) -> None:
         url = URL(entry.url)
         self.entry = entry
+        self.host = url.host
         self.replica = Replica(entry.id, entry.url, entry.max_requests)
         self.pool = Pool(url, entry.host)
         self.cards: list[Card] = []
@@ -81,6 +88,23 @@ class Backend:
             return None
         except OSError:
             return False
+
+    async def passes_trial(self, seconds: float) -> bool:
+        with contextlib.suppress(OSError):
+            for path, fields in _TRIALS.items():
+                status, _ = await self.ask(
+                    path, seconds, orjson.dumps({"model": self.base, **fields})
+                )
+                if not 400 <= status < 500:
+                    return status < 400
+            return True  # it takes neither kind, so only clients' requests can tell
+        return False
+
+    async def works(self) -> bool:
+        """An engine of ours that has lost a rank answers /health until the controller ends it."""
+        if self.entry.model:
+            return await self.passes_trial(_ALIVE_SECONDS)
+        return bool(await self.is_alive())
 
     def close(self) -> None:
         """Requests under way finish, unless nothing is coming."""

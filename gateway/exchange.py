@@ -9,7 +9,7 @@ import orjson
 from aiohttp import web
 
 from ..routing.replica import Replica
-from ..routing.strikes import HEAVY, blame
+from ..routing.strikes import HEAVY, LIGHT, blame
 from . import poison
 from .admission import Ticket
 from .attempt import Attempt
@@ -56,7 +56,7 @@ class Exchange:
         self._body = body
         self._held_bytes = self._kept_bytes = self._failures = 0
         self._digest: int | None = None  # taken only while some body has strikes
-        self._failed = ""  # the last replica that failed us
+        self._failed: Backend | None = None  # the last that failed us
         self._sent_at = record.started
         self._resumption: Resumption | None = None
 
@@ -135,7 +135,7 @@ class Exchange:
             self.record.replica = backend.entry.id
             attempt = Attempt(self, backend, now)
             # A replica that was dead or silent already must not count against a suspect.
-            if is_suspect and await backend.is_alive():
+            if is_suspect and await backend.works():
                 backend.suspects.add(attempt)
             if not await self._deliver(attempt):
                 self._note_failure(attempt)
@@ -188,7 +188,7 @@ class Exchange:
             self.ticket.avoid = self.ticket.avoid[:-1]  # no fault of the replica's
             return
         backend.check_now.set()
-        self._failed = backend.entry.id
+        earlier, self._failed = self._failed, backend
         if attempt.has_begun:
             self.ticket.weights = backend.replica.weights
         if not attempt.was_delivered:
@@ -205,6 +205,8 @@ class Exchange:
             self._digest = poison.digest_of(self.route.path, self._body, self.gateway.seed)
             # A second death says nothing if it catches several suspects.
             is_second = weight == HEAVY and router.strikes.is_suspect(self._digest, now)
+            if is_second and earlier and self.gateway.fleet.may_fall_together(earlier, backend):
+                weight = LIGHT
             if is_only_suspect or not is_second:
                 router.strike(self._digest, backend.replica, weight, now)
 
@@ -254,7 +256,8 @@ class Exchange:
             self.record.queued += time.monotonic() - started
 
     def _failure(self, detail: str) -> Refusal:
-        message = f"The replica {self._failed} failed before it had finished its answer.{detail}"
+        name = self._failed.entry.id if self._failed else self.record.replica
+        message = f"The replica {name} failed before it had finished its answer.{detail}"
         return Refusal(502, "replica_failed", message)
 
     def _break_off(self, refusal: Refusal) -> None:

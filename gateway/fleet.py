@@ -89,6 +89,11 @@ class Fleet:
             backend.is_stalled = is_stalled
             self._rebuild()
 
+    def may_fall_together(self, one: Backend, other: Backend) -> bool:
+        """When a raylet dies, its engines end one after the other, and the rest serve on."""
+        hosts = {backend.host for backend in self.backends.values() if backend.base == one.base}
+        return bool(one.entry.model) and one.host == other.host and hosts != {one.host}
+
     def find(self, name: str | None) -> Model:
         if name is not None and (model := self.models.get(name)):
             return model

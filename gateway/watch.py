@@ -27,10 +27,6 @@ _NO_METRICS_SECONDS = 30.0
 _TIMEOUT_SECONDS = 3.0
 _MISSES_TO_EJECT = 3  # a busy engine may miss one
 _MISSES_TO_GIVE_UP = 9  # on those of its requests that cannot move
-_TRIALS: dict[str, dict[str, object]] = {
-    "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
-    "/v1/embeddings": {"input": "Hello"},
-}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -131,19 +127,9 @@ class Watcher:
             return
         await stalls.send_away(backend.waiters, quiet, may_give_up=has_counters)
         is_left_out = not any(replica in model.serving for model in self._fleet.models.values())
-        if is_left_out and not replica.owned and await self._passes_trial(backend):
+        # Left without requests, it could never show that it has recovered.
+        if is_left_out and not replica.owned and await backend.passes_trial(_TIMEOUT_SECONDS):
             replica.moved_at = time.monotonic()
-
-    async def _passes_trial(self, backend: Backend) -> bool:
-        """Left without requests, a stalled replica could never show that it has recovered."""
-        with contextlib.suppress(OSError):
-            for path, fields in _TRIALS.items():
-                body = orjson.dumps({"model": backend.base, **fields})
-                status, _ = await backend.ask(path, _TIMEOUT_SECONDS, body)
-                if not 400 <= status < 500:
-                    return status < 400
-            return True  # it takes neither kind, so only clients' requests can tell
-        return False
 
     async def _check_health(self, backend: Backend) -> None:
         status, _ = await backend.ask("/health", _TIMEOUT_SECONDS)

@@ -163,8 +163,8 @@ async def list_nodes() -> list[RayNode]:
     return nodes
 
 
-def _on(node_id: str, soft: bool = False) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node_id, soft=soft)
+def _on(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
 async def run_python(node_id: str, source: str, *arguments: str, seconds: float = 60) -> str:
@@ -202,7 +202,7 @@ async def node_actor(node_id: str, *, lasting: bool, kind: type = NodeActor) -> 
 
 
 async def state_actor() -> Handle:
-    here = _on(own_node(), soft=True)
+    here = _on(own_node())  # Ray ignores a soft wish, and another node may be cut off
     return await make_actor(StateActor, "state", scheduling_strategy=here, max_concurrency=1)
 
 

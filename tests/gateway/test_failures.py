@@ -74,6 +74,16 @@ async def test_a_body_that_is_slow_to_kill_does_not_get_its_neighbour_banned(rig
     assert ((await neighbour).status, (await poison).status) == (200, 422)
 
 
+async def test_a_node_whose_engines_end_one_by_one_gets_no_request_banned(rig):
+    engines = [await rig.upstream(host) for host in ("127.0.0.1", "127.0.0.1", "127.0.0.2")]
+    gateway = await rig.gateway(*engines, policy="tests.gateway.test_failures:First")
+    table = gateway.inner.fleet.table
+    ours = tuple(replace(entry, model="m") for entry in table.replicas)
+    gateway.inner.apply(replace(table, replicas=ours))
+    die_of_poison(engines[:2])
+    assert (await gateway.post(chat("poison"))).ok and deaths(engines[:2]) == 2
+
+
 class First:
     def choose(self, request, candidates):
         return candidates[0]
