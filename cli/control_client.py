@@ -52,11 +52,13 @@ def ask(
             ) from None
         finally:
             connection.close()
+        # The controller's errors are plain text, and it serves no page.
+        is_page = reply.headers.get_content_type() == "text/html"
+        if is_page or (reply.status != 200 and body.startswith((b"{", b"<"))):
+            raise Failure(f"{url} is not a controller. Give the URL of serve's control port.")
         if reply.status == 200:
             return body
         if reply.status != 401:
-            if body.startswith((b"{", b"<")):
-                raise Failure(f"{url} is not a controller. Give the URL of serve's control port.")
             raise Failure(body.decode(errors="replace"))
     raise Failure(
         f"{url} does not accept our token. Set {CLUSTER_TOKEN_VARIABLE} to the cluster's."

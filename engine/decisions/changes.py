@@ -43,7 +43,7 @@ def _change(spec: ModelSpec, demand: Demand, own: list[Running], nodes: list[Nod
         text = f"goes from {len(own)} to {count} replicas. None restarts."
         return Change(spec.name, "scale" if own else "start", 0, False, text)
     keys = dict.fromkeys(key for old, _ in own for key in spec.differences(old))
-    text = f"rolls {len(stale)} replicas, one at a time, for {', '.join(keys)}. "
+    text = f"rolls {len(stale)} of its replicas, one at a time, for {', '.join(keys)}. "
     for stopped in range(len(stale) + 1):
         if not place(
             [demand], freed(nodes, [p for parts in stale[:stopped] for p in parts])

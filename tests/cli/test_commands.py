@@ -69,3 +69,8 @@ def test_proxy_reads_its_file_and_ends_cleanly(launch):
     wait_for(lambda: '"outcome":"ok"' in proxy.output)
     proxy.process.terminate()
     assert proxy.process.wait(30) == 0 and "Traceback" not in proxy.output
+
+
+def test_a_gateways_port_is_not_taken_for_a_controller(launch):
+    done = warmgate("status", "--controller", launch.proxy([launch.sim().url]).url)
+    assert done.returncode == 1 and "is not a controller" in done.stderr
