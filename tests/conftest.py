@@ -30,7 +30,7 @@ def pytest_asyncio_loop_factories(config, item):
 def pytest_collection_modifyitems(items):
     """With `-n 2`, two halves of the same length. Real engines stay in one, to save memory."""
     for item in items:
-        is_heavy = {"real_vllm", "deploy", "test_install.py"} & set(item.path.parts)
+        is_heavy = {"real_vllm", "deploy", "gateway", "test_install.py"} & set(item.path.parts)
         item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))
 
 

@@ -8,19 +8,18 @@ import pytest
 
 from tests.support.models import CHAT_MODEL, downloaded
 from tests.support.processes import http, is_running
+from tests.support.waiting import thorough
 
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
 GPT2 = "distilbert/distilgpt2"
-SHAPES = [(CHAT_MODEL, 1, 2), (GPT2, 2, 1)]
-if os.environ.get("TEST_FOUR_RANKS"):  # two more minutes
-    SHAPES.append((GPT2, 2, 2))
+SHAPES = [(GPT2, 2, 1), *thorough((CHAT_MODEL, 1, 2), (GPT2, 2, 2))]
 REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
 def single_process(launch_once):
-    sources = [downloaded(CHAT_MODEL), downloaded(GPT2)]
+    sources = sorted({downloaded(source) for source, _, _ in SHAPES})
     served = launch_once.serve("-c", launch_once.file(*({"source": s} for s in sources))).ready(400)
     answers = [http(f"{served.url}/v1/completions", REQUEST | {"model": s})[2] for s in sources]
     served.close()

@@ -49,3 +49,8 @@ def free_port():
             except OSError:
                 continue
             return port
+
+
+def thorough(*cases):
+    """Cases that take minutes, and each have a close neighbour that always runs."""
+    return list(cases) if os.environ.get("TEST_THOROUGH") else []
