@@ -91,6 +91,7 @@ async def test_a_packed_body_reaches_the_engine_unpacked(gateway, engine, encodi
 @pytest.mark.parametrize(
     ("encoding", "body", "status"),
     [("gzip", BODY, 400), ("gzip", gzip.compress(BODY)[:-20], 400), ("rot13", BODY, 415)],
+    ids=["not-packed", "cut-short", "unknown"],  # Packed bytes hold the time, so they name no test.
 )
 async def test_a_body_that_cannot_be_unpacked_is_a_4xx(gateway, encoding, body, status):
     assert (await gateway.post(body, headers={"Content-Encoding": encoding})).status == status
