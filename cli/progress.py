@@ -18,6 +18,7 @@ _SAMPLES: dict[str, dict[str, object]] = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32},
     "/v1/rerank": {"query": "Hello!", "documents": ["Hi!", "Goodbye."]},
 }
+_RELOADED = "The edited file is in force."
 
 
 class Progress:
@@ -26,6 +27,8 @@ class Progress:
         self._options = controller.options
         self._started = time.monotonic()
         self._said: dict[str, str] = {}
+        self._replicas: set[str] = set()
+        self._config = controller.file.config
 
     async def follow(self) -> None:
         announced = False
@@ -68,6 +71,12 @@ class Progress:
             if replica.state != "failed":
                 reason = f": {replica.reason}" if replica.reason else ""
                 lines[replica.id] = f"  {replica.state}{reason}"
+        if self._config != self._controller.file.config:
+            self._config, lines = self._controller.file.config, {_RELOADED: "", **lines}
+        listed = {replica.id for replica in status.replicas}
+        for id in self._replicas - listed:  # nor is it `stopped` for long enough
+            lines[id] = "  stopped"
+        self._replicas = listed
         for subject, text in lines.items():
             if self._said.get(subject) != text:
                 say(f"[{time.monotonic() - self._started:4.0f} s] {subject}{text}")

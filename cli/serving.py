@@ -30,6 +30,8 @@ from .progress import Progress
 from .supervisor import Supervised
 from .tables import say
 
+_SIGTERM_SECONDS = 20  # Kubernetes kills after 30 unless told otherwise
+
 
 class Start(NamedTuple):
     file: FileWatch
@@ -53,7 +55,7 @@ async def serve(start: Start) -> None:
     elif signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
         loop.add_signal_handler(signal.SIGHUP, signalled.set)
     try:
-        await _first_of(signalled.wait(), _control(start))
+        await _first_of(signalled.wait(), _control(start, signalled))
     except (RayLost, ray_calls.CallFailed) as error:
         raise Failure(error) from None
     except CannotWork as error:
@@ -77,7 +79,7 @@ async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
     done.pop().result()
 
 
-async def _control(start: Start) -> None:
+async def _control(start: Start, signalled: asyncio.Event) -> None:
     args, private, port = start.args, start.private, start.control_port
     say("Starting a private Ray." if private else f"Joining Ray at {args.ray_address}.")
     await ray_calls.connect(
@@ -105,6 +107,8 @@ async def _control(start: Start) -> None:
         server = ControlServer(controller, tokens)
         await server.start(listeners)
         stack.push_async_callback(server.stop)
+        if private:
+            _finish_requests_on_sigterm(controller, server.down_asked, signalled)
         await _first_of(
             controller.run(),
             Progress(controller).follow(),
@@ -114,6 +118,23 @@ async def _control(start: Start) -> None:
         if server.down_asked.is_set():
             start.expect_to_last(False)
             await take_down(from_outside=False)
+
+
+def _finish_requests_on_sigterm(
+    controller: Controller, down_asked: asyncio.Event, signalled: asyncio.Event
+) -> None:
+    loop = asyncio.get_running_loop()
+
+    def on_sigterm() -> None:
+        serves = any(r.state == "ready" for r in controller.reconciler.replicas.values())
+        if serves and not down_asked.is_set():
+            say(f"Requests get {_SIGTERM_SECONDS} s to finish. Signal again to stop now.")
+            down_asked.set()
+            loop.call_later(_SIGTERM_SECONDS, signalled.set)
+        else:
+            signalled.set()
+
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
 
 
 async def _wind_down_when_asked(server: ControlServer, controller: Controller) -> None:

@@ -27,8 +27,12 @@ def pytest_asyncio_loop_factories(config, item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """With `-n 2`, two halves of the same length. Real engines stay in one, to save memory."""
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("TEST_THOROUGH"):
+        left_out = [item for item in items if item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+    # With `-n 2`, two halves of the same length. Real engines stay in one, to save memory.
     for item in items:
         is_heavy = {"real_vllm", "deploy", "gateway", "test_install.py"} & set(item.path.parts)
         item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))

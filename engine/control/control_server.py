@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 from aiohttp import web
@@ -70,7 +70,7 @@ class ControlServer:
         return _json(await plan_live(specs, await survey(specs)))
 
     async def _restart(self, request: web.Request) -> web.Response:
-        replica = self._replica(request)
+        replica = _replica(request, self._controller.reconciler.replicas)
         before = replica.restarts
         await self._controller.restart(replica)
         return _json(before)
@@ -80,19 +80,19 @@ class ControlServer:
         found = [n for n in nodes.by_name.values() if wanted in (n.name, n.ray.name, n.ray.address)]
         if not found and not (how == "undo" and wanted in nodes.drained):
             raise _unknown("node", wanted, nodes.by_name)
+        names, ids = {node.ray.name for node in found}, {node.ray.id for node in found}
         if how == "undo":
-            nodes.drained -= {wanted, *(node.ray.name for node in found)}
-            nodes.leaving -= {node.ray.id for node in found}
+            nodes.set_drains(nodes.drained - {wanted, *names}, nodes.leaving - ids)
         elif how == "leaving":
-            nodes.leaving |= {node.ray.id for node in found}
+            nodes.set_drains(nodes.drained, nodes.leaving | ids)
         else:
-            nodes.drained |= {node.ray.name for node in found}
-        nodes.mark_drains()
+            nodes.set_drains(nodes.drained | names, nodes.leaving)
         await self._controller.save_notes()
         return _json([node.name for node in found])
 
     async def _logs(self, request: web.Request) -> web.Response:
-        replica, query = self._replica(request), request.query
+        reconciler, query = self._controller.reconciler, request.query
+        replica = _replica(request, reconciler.gone | reconciler.replicas)
         run = replica.last_run if "previous" in query else replica.run or replica.last_run
         if run is None:
             which = "no previous run" if "previous" in query else f"not started. {replica.reason}"
@@ -110,11 +110,11 @@ class ControlServer:
         self.down_asked.set()
         return web.Response()
 
-    def _replica(self, request: web.Request) -> ReplicaLife:
-        wanted, replicas = request.query.get("replica", ""), self._controller.reconciler.replicas
-        if wanted not in replicas:
-            raise _unknown("replica", wanted, replicas)
-        return replicas[wanted]
+
+def _replica(request: web.Request, known: Mapping[str, ReplicaLife]) -> ReplicaLife:
+    if (wanted := request.query.get("replica", "")) not in known:
+        raise _unknown("replica", wanted, known)
+    return known[wanted]
 
 
 def _json(value: object) -> web.Response:

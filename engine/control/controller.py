@@ -116,8 +116,8 @@ class Controller:
             replicas = self.reconciler.replicas.values()
             notes = Notes(
                 {name: model.note() for name, model in self.reconciler.models.items()},
-                frozenset(self.nodes.drained),
-                frozenset(self.nodes.leaving & self.nodes.by_id.keys()),
+                self.nodes.drained,
+                self.nodes.leaving.intersection(self.nodes.by_id),
                 frozenset(r.run.record.run for r in replicas if r.run and r.is_restarting),
             )
             if notes != self._saved and self._lease.is_held:
@@ -126,7 +126,7 @@ class Controller:
 
     async def _adopt(self) -> None:
         notes, models = await read_notes(), self.reconciler.models
-        self.nodes.drained, self.nodes.leaving = set(notes.drained), set(notes.leaving)
+        self.nodes.set_drains(notes.drained, notes.leaving)
         await self.nodes.refresh()
         runs = await Run.find_all(self.nodes)
         for spec in (*self.config.models, *(run.record.spec for run in runs)):

@@ -87,7 +87,7 @@ class ModelLife:
         if any(replica.has_served for replica in new):
             self.good = self.target  # from here on, a failure is a replica's and not the version's
         elif self.can_go_back and (broken := [replica for replica in new if replica.is_broken]):
-            self.stop_roll(broken[0].last_failure, for_now=False)
+            self.stop_roll(f"{broken[0].id} did not start. {broken[0].last_failure}", for_now=False)
         if new == list(replicas) and all(replica.state == "ready" for replica in replicas):
             self.is_replacing = False
 

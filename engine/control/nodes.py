@@ -25,6 +25,7 @@ _ANSWER_SECONDS = 5.0
 _START_SECONDS = 60.0
 _REST_SECONDS = 20.0
 _DEAD_NODES_KEPT = 8
+_DRAINED = "it is drained, until `warmgate drain {} --undo`"
 _ROUNDING = 20  # Ray may cut a ten-thousandth off each figure
 
 
@@ -124,7 +125,7 @@ class LiveNode:
             self.name, ray.cpus, ray.gpus, report.card_gib if report else None, ray.accelerator
         )
         free_cpus = min(cpus, units(ray.free_cpus))
-        problem = self.problem or "it is drained" * self.is_drained
+        problem = self.problem or _DRAINED.format(self.name) * self.is_drained
         return NodeState(node, free_cpus, tuple(cards), problem, note, unfit, engines, hosts)
 
 
@@ -138,8 +139,8 @@ class Nodes:
         """Without `gateway_for`, it only looks: its actors end with us, and disturb none."""
         self.by_name: dict[str, LiveNode] = {}
         self.by_id: dict[str, LiveNode] = {}  # in the order in which they were first seen
-        self.drained: set[str] = set()  # names
-        self.leaving: set[str] = set()  # Ray's ids
+        self.drained = frozenset[str]()  # names
+        self.leaving = frozenset[str]()  # Ray's ids
         self.is_needed: Callable[[LiveNode], bool] = lambda _: True
         self._specs = specs
         self._compare_software = compare_software
@@ -164,14 +165,18 @@ class Nodes:
             node.name = f"{node.ray.name}-{id[:6]}" if node.ray.name in named else node.ray.name
             named[node.name] = node
         self.by_name = dict(sorted(named.items()))
-        self.mark_drains()
+        self._mark_drains()
         for node_id in self._tasks.keys() - {node.id for node in alive}:
             self._tasks.pop(node_id).cancel()
         for node in named.values():
             if node.ray.alive and node.ray.id not in self._tasks:
                 self._tasks[node.ray.id] = asyncio.create_task(self._follow(node))
 
-    def mark_drains(self) -> None:
+    def set_drains(self, drained: frozenset[str], leaving: frozenset[str]) -> None:
+        self.drained, self.leaving = drained, leaving
+        self._mark_drains()
+
+    def _mark_drains(self) -> None:
         for node in self.by_name.values():
             node.is_leaving = node.ray.id in self.leaving
             node.is_drained = node.is_leaving or node.ray.name in self.drained

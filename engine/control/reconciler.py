@@ -23,6 +23,7 @@ class Reconciler:
     ) -> None:
         self.models: dict[str, ModelLife] = {}
         self.replicas: dict[str, ReplicaLife] = {}
+        self.gone: dict[str, ReplicaLife] = {}  # for their logs. Ids are reused, so these stay few
         self._nodes = nodes
         self._placer = placer
         self._gateways = gateways
@@ -43,9 +44,11 @@ class Reconciler:
             model.is_removed = name not in wanted and (remove_others or model.is_removed)
             if model.is_removed and not self.replicas_of(model):
                 del self.models[name]
+                self.gone = {id: r for id, r in self.gone.items() if r.spec.name != name}
 
     async def act(self) -> None:
-        self.replicas = {id: r for id, r in self.replicas.items() if r.state != "stopped"}
+        for id in [id for id, replica in self.replicas.items() if replica.state == "stopped"]:
+            self.gone[id] = self.replicas.pop(id)
         for model in list(self.models.values()):
             own = self.replicas_of(model)
             model.scale(self._gateways.load(model.wanted.name, [replica.url for replica in own]))

@@ -37,8 +37,7 @@ async def survey(specs: Sequence[ModelSpec]) -> Nodes:
 async def plan_live(specs: Sequence[ModelSpec], nodes: Nodes) -> Plan:
     """Room that warmgate's own replicas hold counts as free: the file would replace them."""
     notes = await read_notes()
-    nodes.drained, nodes.leaving = set(notes.drained), set(notes.leaving)
-    nodes.mark_drains()
+    nodes.set_drains(notes.drained, notes.leaving)
     running = [(run.record.spec, run.held) for run in await Run.find_all(nodes)]
     inspections = Inspections(nodes)
     with contextlib.suppress(TimeoutError):

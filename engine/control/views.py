@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .controller import Controller
 
 _GATEWAY_OVERDUE_SECONDS = 20
+_MAKING_ROOM = "There is no spare room, so a replica of the old version must stop first."
 
 
 def table(controller: "Controller") -> Table:
@@ -99,6 +100,14 @@ def _node(controller: "Controller", node: LiveNode, link: GatewayLink | None) ->
     )
 
 
+def _awaits_old_room(controller: "Controller", replica: ReplicaLife) -> bool:
+    """Advice on how to make it fit would mislead: the roll makes room, or stops and gives it."""
+    model = controller.reconciler.models[replica.spec.name]
+    own = controller.reconciler.replicas_of(model)
+    has_old = any(other.run and not other.spec.runs_like(replica.spec) for other in own)
+    return replica.lacks_room and model.can_go_back and has_old
+
+
 def _replica(controller: "Controller", replica: ReplicaLife) -> ReplicaStatus:
     run, parts = replica.run, []
     for rank, part in enumerate(run.parts if run else ()):
@@ -111,7 +120,7 @@ def _replica(controller: "Controller", replica: ReplicaLife) -> ReplicaStatus:
         replica.id,
         replica.spec.name,
         replica.state,
-        replica.reason,
+        _MAKING_ROOM if _awaits_old_room(controller, replica) else replica.reason,
         replica.url or None,
         parts,
         replica.restarts,

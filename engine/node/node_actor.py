@@ -101,8 +101,10 @@ class NodeActor:
         download = self._downloads[spec_json]
         if (status := download.wait()) is None:
             return None
+        if not status:
+            return ""  # and it stays so, while other nodes are still at theirs
         del self._downloads[spec_json]
-        return f"{describe_exit(status)}: {tail(download.log, 1)}" if status else ""
+        return f"{describe_exit(status)}: {tail(download.log, 1)}"
 
     def read_log(self, path: str, lines: int) -> str:
         try:

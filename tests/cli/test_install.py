@@ -18,7 +18,7 @@ def run(*command, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("way", ["wheel", *thorough("git")])
+@pytest.mark.parametrize("way", ["wheel", thorough("git")])
 def test_it_serves_the_real_model(launch, chat_model, way):
     require_program("git")
     folder, source = launch.folder, launch.folder / "source"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 
@@ -82,11 +83,15 @@ def test_without_a_spare_gpu_requests_are_held_and_a_bad_version_is_undone(live)
         assert live.cluster.http(live.head, "/readyz")[0] == 200
         [rolled] = live.until("m", "serving", 1)
         assert given_to(rolled["parts"][0])[1]["VERSION"] == "2"
+        assert "To make it fit" not in live.served.output
 
         live.write(model | {"engine_args": {"block_size": "x"}})
         [back] = live.until("m", "roll stopped", 1)
         assert given_to(back["parts"][0])[1]["VERSION"] == "2"
         assert "invalid int value" in live.served.ask("status").stdout
+        [discarded] = re.findall(r"(\S+) did not start", live.model("m")["reason"])
+        live.served.wait_for_output(f"{discarded}  stopped")
+        assert "usage:" in live.served.ask("logs", discarded).stdout
 
         live.write(second | {"tensor_parallel": 4})
         live.served.wait(lambda: "needs 4 GPUs" in live.model("m")["reason"])

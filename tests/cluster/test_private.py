@@ -97,7 +97,11 @@ def test_a_signal_ends_everything_and_disturbs_no_other_serve(launch, served, nu
         p.cmdline()[-1] for p in family if "warmgate.engine.node.ray_head" in p.cmdline()
     )
     assert {"raylet", "gcs_server"} <= {process.name() for process in family}
+    stream = other.sdk().chat.completions.create(**chat(max_tokens=200), stream=True)
     os.killpg(other.process.pid, number)
+    with stream:
+        if number == signal.SIGTERM:
+            assert list(stream)[-1].choices[0].finish_reason == "length"
     assert other.process.wait(60) == (-number if number == signal.SIGKILL else 0)
     wait_for(lambda: not any(map(is_running, family)), 30)
     assert not other.family() and not os.path.exists(ray_folder)

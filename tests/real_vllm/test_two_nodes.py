@@ -1,33 +1,37 @@
 """One real engine over two hosts gives the greedy text of a single process."""
 
+import functools
 import json
 import os
 import signal
 
 import pytest
 
-from tests.support.models import CHAT_MODEL, downloaded
+from tests.support.models import CHAT_MODEL, GPT2, downloaded
 from tests.support.processes import http, is_running
 from tests.support.waiting import thorough
 
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
-GPT2 = "distilbert/distilgpt2"
-SHAPES = [(GPT2, 2, 1), *thorough((CHAT_MODEL, 1, 2), (GPT2, 2, 2))]
+SHAPES = [(GPT2, 2, 1), thorough(CHAT_MODEL, 1, 2), thorough(GPT2, 2, 2)]
 REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
 def single_process(launch_once):
-    sources = sorted({downloaded(source) for source, _, _ in SHAPES})
-    served = launch_once.serve("-c", launch_once.file(*({"source": s} for s in sources))).ready(400)
-    answers = [http(f"{served.url}/v1/completions", REQUEST | {"model": s})[2] for s in sources]
-    served.close()
-    return {s: json.loads(a)["choices"][0]["text"] for s, a in zip(sources, answers, strict=True)}
+    @functools.cache
+    def text_of(source):
+        served = launch_once.serve(downloaded(source)).ready(400)
+        answer = http(f"{served.url}/v1/completions", REQUEST | {"model": source})[2]
+        served.close()
+        return json.loads(answer)["choices"][0]["text"]
+
+    return text_of
 
 
 @pytest.mark.parametrize(("source", "tensor", "pipeline"), SHAPES)
 def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor, pipeline):
+    expected = single_process(source)
     for _ in range(2):
         cluster.add(
             cpus=tensor * pipeline // 2, env={"VLLM_HOST_IP": "x", "VLLM_PORT": "tcp://x:1"}
@@ -50,7 +54,7 @@ def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor,
         cluster.until_ready()
         for host in cluster.hosts:
             answer = json.loads(cluster.http(host, "/v1/completions", REQUEST)[2])
-            assert answer["choices"][0]["text"] == single_process[source]
+            assert answer["choices"][0]["text"] == expected
 
     assert_both_serve()
     if pipeline == 1:  # the quickest to start again

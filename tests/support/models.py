@@ -10,6 +10,7 @@ from tests.support.waiting import require
 from warmgate.engine.node.find_vllm import find_vllm
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 
 
 @functools.cache

@@ -51,6 +51,5 @@ def free_port():
             return port
 
 
-def thorough(*cases):
-    """Cases that take minutes, and each have a close neighbour that always runs."""
-    return list(cases) if os.environ.get("TEST_THOROUGH") else []
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)

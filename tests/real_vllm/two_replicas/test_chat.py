@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import anthropic
 import openai
@@ -14,6 +15,7 @@ from tests.support.models import CHAT_MODEL
 from tests.support.processes import http
 
 pytestmark = pytest.mark.vllm
+DASHBOARD = Path(__file__).parents[3] / "deploy/monitoring/dashboard.json"
 GREEDY = {"model": CHAT_MODEL, "temperature": 0}
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 CITY = {
@@ -65,6 +67,19 @@ async def test_chats_spread_and_each_stays_where_its_cache_is(served):
         assert len({replica for replica, _ in turns}) == 1
         for (_, earlier), (_, later) in itertools.pairwise(turns):
             assert later.prompt_tokens_details.cached_tokens >= earlier.prompt_tokens - 32
+
+
+def test_the_status_and_the_dashboard_find_the_engines_figures(served):
+    def figures():
+        assert served.sdk().chat.completions.create(**GREEDY, messages=QUESTION, max_tokens=1)
+        found = json.loads(http(f"{served.url}/status.json")[2])["figures"]
+        return found["hit_rate"] and found["first_token_seconds"] and found
+
+    assert 0 < served.wait(figures)["hit_rate"] < 1
+    names = set(re.findall(r"vllm:\w+", DASHBOARD.read_text()))
+    for replica in served.replicas():
+        page = http(f"{served.url}/metrics/engines/{replica['id']}")[2].decode()
+        assert names and names <= set(re.findall(r"^(vllm:\w+){", page, re.M))
 
 
 async def test_sync_and_async_streamed_and_not(served):
