@@ -52,6 +52,12 @@ class Sink(Protocol):
 
 
 class UpstreamConnection(asyncio.Protocol):
+    __slots__ = (
+        *("_between_chunks", "_complete", "_has_streamed", "_head", "_head_bytes", "_headers"),
+        *("_in_body", "_lane", "_parser", "_pieces", "_pool", "_reusable", "_sink", "answered"),
+        *("idle_since", "on_body", "transport"),
+    )
+
     def __init__(self, pool: "Pool") -> None:
         self.transport: asyncio.Transport
         self.answered = False  # a byte has come back for the current request
@@ -62,6 +68,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._head: Head | None = None
         self._head_bytes = 0
         self._in_body = self._complete = self._reusable = self._between_chunks = False
+        self._has_streamed = False
         self._lane: Callable[[bytes], None] | None = None
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # no Python frame
@@ -70,7 +77,7 @@ class UpstreamConnection(asyncio.Protocol):
     def send(self, pieces: list[bytes], sink: Sink) -> None:
         self._sink = sink
         self.answered = self._in_body = self._complete = self._between_chunks = False
-        self._head_bytes = 0
+        self._head_bytes, self._has_streamed = 0, False
         self.transport.writelines(pieces)
 
     def abort(self) -> None:
@@ -125,6 +132,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._fail()
         elif self._between_chunks and data[-1:] == b"\n":
             self._lane = sink.lane()
+            if self._lane and not self._has_streamed:
+                self._acknowledge_in_pairs()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.lose(self)
@@ -157,6 +166,16 @@ class UpstreamConnection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._complete = self._in_body or self._head is not None
+
+    def _acknowledge_in_pairs(self) -> None:
+        """Or each token's read would send a packet, at a sixth of all that the token costs.
+
+        Only once per answer: the kernel undoes it for a sender that waits for acknowledgements.
+        """
+        self._has_streamed = True
+        if not self.transport.is_closing():
+            sock = self.transport.get_extra_info("socket")
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def _finish(self) -> None:
         self._sink = None

@@ -25,6 +25,9 @@ class _Transport:
     def abort(self):
         self.closed = True
 
+    def get_extra_info(self, name):
+        return SimpleNamespace(setsockopt=lambda *option: None)
+
     def is_closing(self):
         return self.closed
 
