@@ -18,5 +18,5 @@ def run(args: argparse.Namespace) -> None:
             raise Failure(f"{replica.id} did not start again. {replica.last_failure}")
         if (line := f"{replica.id} is {replica.state}. {replica.reason}".strip()) != said:
             print(said := line, flush=True)
-        if replica.state == "ready" and replica.restarts > before:
+        if replica.state == "ready":  # it left that state before the controller answered
             return

@@ -126,8 +126,7 @@ def _finish_requests_on_sigterm(
     loop = asyncio.get_running_loop()
 
     def on_sigterm() -> None:
-        serves = any(r.state == "ready" for r in controller.reconciler.replicas.values())
-        if serves and not down_asked.is_set():
+        if controller.has_acted and not down_asked.is_set():
             say(f"Requests get {_SIGTERM_SECONDS} s to finish. Signal again to stop now.")
             down_asked.set()
             loop.call_later(_SIGTERM_SECONDS, signalled.set)

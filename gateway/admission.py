@@ -130,7 +130,7 @@ class Admission:
         claimed: set[Replica] = set()
         served = []
         for ticket in queue:
-            if claimed and claimed >= serving:
+            if serving and claimed >= serving:
                 break
             assert ticket.granted
             eligible = self._eligible(ticket)
@@ -150,12 +150,13 @@ class Admission:
             del self.queues[base]
         self.on_queue_change()
 
-    def has_other(self, ticket: Ticket, replica: Replica, weights: str | None) -> bool:
+    def others(self, ticket: Ticket, replica: Replica, weights: str | None) -> list[Replica]:
         model = self._fleet.models.get(ticket.model.name)
-        return any(
-            other is not replica and not other.is_stalled and weights in (None, other.weights)
+        return [
+            other
             for other in (model.serving if model else ())
-        )
+            if other is not replica and not other.is_stalled and weights in (None, other.weights)
+        ]
 
     def _holds(self, ticket: Ticket) -> bool:
         model = self._fleet.models.get(ticket.model.name)
@@ -174,7 +175,10 @@ class Admission:
             # One that failed it earlier, and is in rotation now, has come back.
             untried = [replica for replica in able if replica not in ticket.avoid]
             return untried or [replica for replica in able if replica not in ticket.avoid[-1:]]
-        return model.serving
+        if model.serving or model.holds:
+            return model.serving
+        # A model that stops for good still answers those who were already in its queue.
+        return [replica for replica, since in model.finishing.items() if ticket.since < since]
 
     def _grant(self, ticket: Ticket, replicas: list[Replica], now: float) -> bool:
         prompt, older = ticket.prompt, ticket.since - FAIRNESS_SECONDS

@@ -41,6 +41,10 @@ class Attempt:
     def has_begun(self) -> bool:
         return self._exchange.relay.writes > self._writes_before
 
+    @property
+    def has_flowed(self) -> bool:
+        return self._exchange.relay.writes > self._writes_before + 1
+
     def look(self, now: float) -> bool:
         relay = self._exchange.relay
         has_moved = relay.writes > self._seen_writes

@@ -35,6 +35,8 @@ class Backend:
         self.base = ""  # its first model name
         self.problem: str | None = UNCHECKED  # None while it answers its checks
         self.is_stalled = False
+        self.draining_since = float("inf")
+        self._tokenizes: bool | None = None
         self.routed_bytes = self.predicted_bytes = 0  # of our prompts, and of those in its cache
         self.waiters: set[Waiter] = set()  # our own requests there
         self.suspects: set[Waiter] = set()  # those of them that a death elsewhere has struck
@@ -99,6 +101,14 @@ class Backend:
                     return status < 400
             return True  # it takes neither kind, so only clients' requests can tell
         return False
+
+    async def can_tokenize(self) -> bool:
+        if self._tokenizes is None:
+            with contextlib.suppress(OSError):
+                body = orjson.dumps({"model": self.base, "prompt": "Hello"})
+                if (status := (await self.ask("/tokenize", _ALIVE_SECONDS, body))[0]) < 500:
+                    self._tokenizes = status == 200
+        return bool(self._tokenizes)
 
     async def works(self) -> bool:
         """An engine of ours that has lost a rank answers /health until the controller ends it."""

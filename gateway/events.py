@@ -1,5 +1,7 @@
 """Finds where server-sent events end, so that a client is only ever sent whole ones."""
 
+import json
+
 # Past this, an event is passed on unfinished rather than held in memory.
 MAX_HELD_BYTES = 16 * 2**20
 
@@ -17,6 +19,17 @@ def whole_events_end(data: bytes) -> int:
     if start < 0:
         return 0
     return start + 3 if data[start + 1 : start + 3] == b"\r\n" else start + 2
+
+
+def is_cut_short(rest: bytes) -> bool:
+    """Of what follows a stream's last empty line. Some servers leave that line out."""
+    field, _, data = rest.strip().rpartition(b"\n")[2].partition(b":")
+    try:
+        if field == b"data" and data.lstrip().startswith(b"{"):
+            json.loads(data)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 class EventSplitter:

@@ -69,6 +69,8 @@ class Exchange:
         self._held_bytes = record.body_bytes
         if ticket.streamed and self._why_never_resumed() is None:
             relay.transcript = Transcript()
+        # Other dialects echo parts of the request, which could hold the same words.
+        relay.knows_abort = self.route.dialect == "openai"
         try:
             while not (await self._attempt() or await self._prepare_retry()):
                 pass
@@ -87,13 +89,14 @@ class Exchange:
     async def can_move(self, replica: Replica) -> bool:
         relay = self.relay
         weights = replica.weights if relay.writes else None
-        if not self.gateway.admission.has_other(self.ticket, replica, weights):
+        if not (others := self.gateway.admission.others(self.ticket, replica, weights)):
             return False
+        other = self.gateway.fleet.backends[others[0].url]
         try:
-            await self._read_answer()
+            resumption = await self._read_answer()
         except CannotResume:
             return False
-        return True
+        return not (resumption and resumption.has_text) or await other.can_tokenize()
 
     def on_first_bytes(self) -> None:
         admission, ticket, record = self.gateway.admission, self.ticket, self.record
@@ -138,7 +141,7 @@ class Exchange:
             if is_suspect and await backend.works():
                 backend.suspects.add(attempt)
             if not await self._deliver(attempt):
-                self._note_failure(attempt)
+                await self._note_failure(attempt)
                 return False
             reply_bytes = attempt.learn(now := time.monotonic())
             if self._digest in gateway.router.strikes.by_body and reply_bytes:
@@ -154,7 +157,7 @@ class Exchange:
     async def _deliver(self, attempt: Attempt) -> bool:
         relay, backend = self.relay, attempt.backend
         relay.doubtful = None
-        if not (relay.writes and self._resumption):
+        if not (self._resumption and self._resumption.has_events):
             whole = await attempt.deliver(self.route.path, self._body)
         else:
             try:
@@ -182,7 +185,7 @@ class Exchange:
             raise poison.refusal()
         return is_suspect
 
-    def _note_failure(self, attempt: Attempt) -> None:
+    async def _note_failure(self, attempt: Attempt) -> None:
         backend, router, now = attempt.backend, self.gateway.router, time.monotonic()
         if self._resumption and self._resumption.take_divergence():
             self.ticket.avoid = self.ticket.avoid[:-1]  # no fault of the replica's
@@ -201,14 +204,17 @@ class Exchange:
             seconds=now - attempt.sent_at,
             was_alone=is_alone,
         )
-        if weight and self._body and not backend.entry.draining:
-            self._digest = poison.digest_of(self.route.path, self._body, self.gateway.seed)
-            # A second death says nothing if it catches several suspects.
-            is_second = weight == HEAVY and router.strikes.is_suspect(self._digest, now)
-            if is_second and earlier and self.gateway.fleet.may_fall_together(earlier, backend):
-                weight = LIGHT
-            if is_only_suspect or not is_second:
-                router.strike(self._digest, backend.replica, weight, now)
+        if not (weight and self._body) or backend.entry.draining:
+            return
+        if not attempt.has_left and await backend.is_alive():
+            weight = LIGHT  # only the connection broke, or another server has its address now
+        self._digest = poison.digest_of(self.route.path, self._body, self.gateway.seed)
+        # A second death says nothing if it catches several suspects.
+        is_second = weight == HEAVY and router.strikes.is_suspect(self._digest, now)
+        if is_second and earlier and self.gateway.fleet.may_fall_together(earlier, backend):
+            weight = LIGHT
+        if is_only_suspect or not is_second:
+            router.strike(self._digest, backend.replica, weight, now)
 
     async def _prepare_retry(self) -> bool:
         """True if the answer turns out to be complete."""

@@ -26,6 +26,7 @@ class Model:
         self.policy = policy
         self.is_adapter = bool(card.get("parent"))
         self.serving: list[Replica] = []
+        self.finishing: dict[Replica, float] = {}  # those that drain, and since when
         self.problems: list[str] = []
         self.holds = False  # while nothing serves it, requests wait
 
@@ -63,8 +64,10 @@ class Fleet:
             if url not in self.backends:
                 self.backends[url] = Backend(entry, self._key_for(entry))
                 self._router.replicas[url] = self.backends[url].replica
-            self.backends[url].entry = entry
-            self.backends[url].replica.max_requests = entry.max_requests
+            backend = self.backends[url]
+            backend.entry, backend.replica.max_requests = entry, entry.max_requests
+            if entry.draining:
+                backend.draining_since = min(backend.draining_since, time.monotonic())
         self._rebuild()
 
     def mark_up(self, backend: Backend, cards: list[Card]) -> None:
@@ -125,6 +128,8 @@ class Fleet:
             for card in backend.cards:
                 if card["id"] not in models:
                     models[card["id"]] = self._model(card, base)
+                if backend.entry.draining and not backend.problem:
+                    models[card["id"]].finishing[backend.replica] = backend.draining_since
                 if why := backend.objection:
                     models[card["id"]].problems.append(f"{backend.entry.id} {why}")
                 else:

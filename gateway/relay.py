@@ -12,7 +12,7 @@ from aiohttp import HttpVersion11, web
 
 from . import headers
 from .client_connection import ClientConnection
-from .events import ABORTED, ERROR_EVENT, EventSplitter, whole_events_end
+from .events import ABORTED, ERROR_EVENT, EventSplitter, is_cut_short, whole_events_end
 from .resume.splice import Splice
 from .resume.transcript import PACK_BYTES, PACK_WRITES, Transcript
 from .upstream import Head, UpstreamConnection
@@ -52,6 +52,7 @@ class Relay:
         *("_before_last", "_chunked", "_client", "_done", "_events", "_head", "_held", "_last"),
         *("_on_first", "_own_headers", "_transport", "_unframed", "_upstream", "_version"),
         *("_splice", "committed", "doubtful", "keep_alive", "status", "transcript", "writes"),
+        "knows_abort",
     )
 
     def __init__(self, request: web.BaseRequest, client: ClientConnection, closing: bool) -> None:
@@ -59,6 +60,7 @@ class Relay:
             raise ConnectionResetError
         self.committed = False
         self.keep_alive = request.keep_alive and not closing
+        self.knows_abort = True  # as vLLM's `finish_reason`
         self.status = 0
         self.writes = 0
         self.transcript: Transcript | None = None
@@ -158,9 +160,8 @@ class Relay:
             headers.to_client(passed),
             own,
         )
-        if self._held is None:
-            self.committed = True
-            self._write(self._head)
+        if head.is_event_stream:
+            self._commit()
 
     def on_data(self, data: bytes, last: bool) -> None:
         if last:
@@ -170,6 +171,10 @@ class Relay:
         if self._events is not None:
             if data:
                 data = self._events.feed(data)
+            if last and is_cut_short(self._events.rest()):
+                self._on_unusual_events(data, False)
+                self._end(False)
+                return
             if last:
                 data += self._events.rest()
             if self._splice or self.doubtful is not None or ERROR_EVENT in data or ABORTED in data:
@@ -181,10 +186,12 @@ class Relay:
                 self._last = b"".join(self._held)
                 if self.status >= 500:
                     self.doubtful = self._last
-                elif ABORTED not in self._last[-_USAGE_BYTES:]:
+                elif not (self.knows_abort and ABORTED in self._last[-_USAGE_BYTES:]):
                     self.finish(self._last)
                 self._end(self.committed)
             return
+        elif not self.committed:
+            self._commit()
         self._pass(data, last)
         if last:
             self._end(True)
@@ -193,11 +200,15 @@ class Relay:
         if self.committed:
             self._pass(rest, True)
         else:
-            self.committed = True
-            self._write(self._head + rest)
+            self._commit(rest)
+
+    def _commit(self, body: bytes = b"") -> None:
+        self.committed = True
+        self._write(self._head + body)
 
     def _on_unusual_events(self, data: bytes, last: bool) -> None:
-        if is_aborted := (at := data.find(ABORTED)) >= 0:
+        at = data.find(ABORTED)
+        if is_aborted := at >= 0 and self.knows_abort:
             data = data[: whole_events_end(data[:at])]
         if self.doubtful is not None:
             data, self.doubtful = b"", self.doubtful + data

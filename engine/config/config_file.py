@@ -89,6 +89,9 @@ def _problems(
             repeated = f"the name {model.name} is repeated from line {first_lines[model.name]}"
             yield (*here, "name"), f"{repeated}. Give each model its own `name`."
         first_lines[model.name] = document.line((*here, "name"))
+        for adapter in sorted({other.name for other in models}.intersection(model.adapters)):
+            clash = f"the adapter {adapter} has the name of a model. Rename one of them."
+            yield (*here, "engine_args"), clash
         yield from _policy_problems((*here, "policy"), model.policy)
         for where, problem in _model_problems(model):
             yield (*here, *where), problem

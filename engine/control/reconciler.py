@@ -78,6 +78,7 @@ class Reconciler:
             replica.id,
             is_serving=replica.was_reached,
             is_stale=is_stale,
+            can_recover=replica.has_served and not replica.is_hopeless,
             is_drained=is_drained,
             must_go=any(node.is_leaving for node in nodes),
             is_leaving=replica.is_leaving,

@@ -105,7 +105,7 @@ def _awaits_old_room(controller: "Controller", replica: ReplicaLife) -> bool:
     model = controller.reconciler.models[replica.spec.name]
     own = controller.reconciler.replicas_of(model)
     has_old = any(other.run and not other.spec.runs_like(replica.spec) for other in own)
-    return replica.lacks_room and model.can_go_back and has_old
+    return replica.lacks_room and model.can_go_back and (has_old or model.expects_room)
 
 
 def _replica(controller: "Controller", replica: ReplicaLife) -> ReplicaStatus:

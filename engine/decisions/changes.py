@@ -25,18 +25,39 @@ def changes(
     wanted: Sequence[tuple[ModelSpec, Demand]], running: Sequence[Running], nodes: list[NodeState]
 ) -> list[Change]:
     """`nodes`: with what is free on them now."""
-    found = [
-        _change(spec, demand, [one for one in running if one[0].name == spec.name], nodes)
-        for spec, demand in wanted
+    own = {spec.name: [one for one in running if one[0].name == spec.name] for spec, _ in wanted}
+    removed = [one for one in running if one[0].name not in own]
+    later, found = freed(nodes, _parts(removed)), dict[str, Change]()
+    # One model's change may free the room that another's needs.
+    for _ in wanted:
+        for spec, demand in (pair for pair in wanted if pair[0].name not in found):
+            its = own[spec.name]
+            if change := _change(spec, demand, its, nodes) or _change(spec, demand, its, later):
+                found[spec.name] = change
+                if change.action != "none":
+                    later = place([demand] * _count(spec, its), freed(later, _parts(its))).after
+    unfit = "stays as it is: its new version would not fit, even in place of the old one."
+    stops = "stops, once its requests have finished."
+    return [
+        *(found.get(name) or Change(name, "none", 0, False, unfit) for name in own),
+        *(Change(name, "stop", 0, False, stops) for name in sorted({s.name for s, _ in removed})),
     ]
-    for name in {spec.name for spec, _ in running} - {spec.name for spec, _ in wanted}:
-        found.append(Change(name, "stop", 0, False, "stops, once its requests have finished."))
-    return found
 
 
-def _change(spec: ModelSpec, demand: Demand, own: list[Running], nodes: list[NodeState]) -> Change:
-    count = max(spec.scaling.min, min(spec.scaling.max, len(own)))
-    stale = [parts for old, parts in own if not old.runs_like(spec)]
+def _parts(running: Sequence[Running]) -> list[Part]:
+    return [part for _, parts in running for part in parts]
+
+
+def _count(spec: ModelSpec, own: list[Running]) -> int:
+    return max(spec.scaling.min, min(spec.scaling.max, len(own)))
+
+
+def _change(
+    spec: ModelSpec, demand: Demand, own: list[Running], nodes: list[NodeState]
+) -> Change | None:
+    """None if the new version would not fit."""
+    count = _count(spec, own)
+    stale = [one for one in own if not one[0].runs_like(spec)]
     if not stale and count == len(own):
         return Change(spec.name, "none", 0, False, "stays as it is.")
     if not stale:
@@ -45,13 +66,10 @@ def _change(spec: ModelSpec, demand: Demand, own: list[Running], nodes: list[Nod
     keys = dict.fromkeys(key for old, _ in own for key in spec.differences(old))
     text = f"rolls {len(stale)} of its replicas, one at a time, for {', '.join(keys)}. "
     for stopped in range(len(stale) + 1):
-        if not place(
-            [demand], freed(nodes, [p for parts in stale[:stopped] for p in parts])
-        ).left_out:
+        if not place([demand], freed(nodes, _parts(stale[:stopped]))).left_out:
             break
     else:
-        text = "stays as it is: its new version would not fit, even in place of the old one."
-        return Change(spec.name, "none", 0, False, text)
+        return None
     waits = stopped == len(own)
     if not stopped:
         text += "Each new one starts before an old one stops, so no client waits."

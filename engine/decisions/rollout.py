@@ -13,6 +13,7 @@ class Member(Struct, frozen=True):
     id: str
     is_serving: bool = False
     is_stale: bool = False  # it runs another version than the one wanted
+    can_recover: bool = False  # it has served, and nothing is known to keep it from serving again
     is_drained: bool = False  # a node of it is
     must_go: bool = False  # a node of it is about to leave
     is_leaving: bool = False
@@ -35,7 +36,11 @@ def decide(count: int, members: Sequence[Member]) -> Step:
     staying = [m for m in members if not m.is_leaving]
     # The first to go come first.
     staying.sort(key=lambda m: (m.is_serving, not m.lacks_room, not m.is_drained, m.warmth))
-    retire = [m for m in staying if m.must_go or (m.is_old and not m.is_serving)]
+    # Until the new version has shown that it works, the old one is all that the model has.
+    is_proven = any(m.is_serving and not m.is_stale for m in staying)
+    spared = [m for m in staying if m.can_recover and not (is_proven or m.is_drained)]
+    idle = [m for m in staying if m.is_old and not m.is_serving and m not in spared]
+    retire = [m for m in staying if m.must_go or m in idle]
     old = [m for m in staying if m.is_old and m not in retire]
     fresh = [m for m in staying if not m.is_old and m not in retire]
 

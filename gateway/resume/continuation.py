@@ -26,7 +26,7 @@ _CHAT_ONLY = (
 class Continuation(Struct, frozen=True):
     path: str
     request: Json
-    prompt_tokens: int  # of the client's own prompt
+    prompt_tokens: int  # of the client's own prompt; 0 if unknown
     answer_tokens: int  # of the answer so far, as far as it is in the new prompt
     tokens_left: int | None
     overlap: str  # what the client has, and the engine is to write again
@@ -58,12 +58,17 @@ async def continuation(
     async def reading(ids: list[int]) -> str:
         return str((await ask("/detokenize", model | {"tokens": ids}))["prompt"])
 
-    if is_chat:
-        template = {name: request[name] for name in _TEMPLATE_FIELDS if name in request}
-        prompt = await tokens(template)
-    else:
-        given = only_prompt(request)
-        prompt = await tokens({"prompt": given}) if isinstance(given, str) else given
+    template = {name: request[name] for name in _TEMPLATE_FIELDS if name in request}
+    try:
+        if is_chat:
+            prompt = await tokens(template)
+        else:
+            given = only_prompt(request)
+            prompt = await tokens({"prompt": given}) if isinstance(given, str) else given
+    except CannotResume:
+        if kept:
+            raise
+        prompt = []  # the same request is sent again, so the engine's own count will do
     if not kept:
         path = CHAT if is_chat else COMPLETIONS
         return Continuation(path, request, len(prompt), 0, token_limit(request, is_chat), overlap)

@@ -28,6 +28,15 @@ class Resumption:
         except MALFORMED:
             raise CannotResume("the request has an unknown shape") from None
 
+    @property
+    def has_events(self) -> bool:
+        """Comments, with which servers keep a connection open, do not count."""
+        return bool(self._answer.head or self._answer.pieces)
+
+    @property
+    def has_text(self) -> bool:
+        return any(self._answer.pieces)
+
     async def read(self, transcript: Transcript, writes: int) -> None:
         if not transcript.is_whole:
             raise CannotResume("it is too long")
@@ -76,6 +85,8 @@ class Resumption:
             self._splice = splice = Splice(request, self._is_chat, answer, plan)
         except MALFORMED:
             raise CannotResume("the other replica does not tokenize as vLLM does") from None
+        if answer.finish_reason and not plan.prompt_tokens:
+            raise CannotResume("the other replica cannot count its tokens")
         if answer.finish_reason == "length":
             return splice.ending("length", plan.tokens_left or 0)
         if answer.finish_reason:  # a token that ends an answer has no text, and counts

@@ -90,7 +90,7 @@ class Splice:
         return seam[sent : end if self._keeps_stop else start]
 
     def _usage(self, usage: Json) -> Json:
-        prompt = self._plan.prompt_tokens
+        prompt = self._plan.prompt_tokens or usage.get("prompt_tokens", 0)
         answer = self._plan.answer_tokens + (usage.get("completion_tokens") or 0)
         whole = usage | {
             "prompt_tokens": prompt,

@@ -83,7 +83,7 @@ def test_without_a_spare_gpu_requests_are_held_and_a_bad_version_is_undone(live)
         assert live.cluster.http(live.head, "/readyz")[0] == 200
         [rolled] = live.until("m", "serving", 1)
         assert given_to(rolled["parts"][0])[1]["VERSION"] == "2"
-        assert "To make it fit" not in live.served.output
+        assert "the old version must stop first" in live.served.output
 
         live.write(model | {"engine_args": {"block_size": "x"}})
         [back] = live.until("m", "roll stopped", 1)

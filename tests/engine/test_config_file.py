@@ -60,6 +60,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, variant):
         (MODEL + "    gpu: 1\n    gpu: 0\n", 4, ["repeated from line 3"]),
         (MODEL + "    engine_args:\n      a-b: 1\n      a_b: 2\n", 5, ["repeated"]),
         (MODEL + "  - source: a/b\n", 3, ["a/b is repeated from line 2"]),
+        (MODEL + "    engine_args: {lora_modules: [a/b=/x]}\n", 3, ["adapter a/b", "Rename"]),
         (MODEL + "    replicas: many\n", 3, ["replicas", "whole number"]),
         (MODEL + "    replicas: -1\n", 3, [">= 1"]),
         (MODEL + "    replicas: 1.5\n", 3, ["whole number"]),

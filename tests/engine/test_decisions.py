@@ -56,6 +56,8 @@ SERVING, WAITING = {"is_serving": True}, {"lacks_room": True}
         (1, [SERVING, {}], (0, "b")),
         (1, [SERVING | {"is_stale": True}, WAITING], (0, "")),  # not downloaded yet
         (1, [{"is_stale": True}], (1, "a")),
+        (1, [{"is_stale": True, "can_recover": True}, {}], (0, "")),
+        (2, [{"is_stale": True, "can_recover": True}, SERVING], (1, "a")),
         (1, [SERVING | {"is_drained": True}, WAITING], (0, "")),
         (2, [SERVING | {"is_drained": True}, SERVING, WAITING], (0, "a")),
         (2, [SERVING | {"is_drained": True}] * 2 + [WAITING], (0, "a")),

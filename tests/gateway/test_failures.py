@@ -12,10 +12,12 @@ from tests.support.gateways import Running, chat
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.gateway import stalls, watch
+from warmgate.routing import strikes as strikes_module
 from warmgate.routing.strikes import BAN_SECONDS, HEAVY, LIGHT, Strike, Strikes
 from warmgate.routing.table import ModelEntry
 
 STILL = "vllm:generation_tokens_total 5.0\n"
+ABORTED = b'{"choices":[{"finish_reason":"abort"}]}'
 
 
 def die_of_poison(engines, otherwise=lambda seen: seen.send(whole())):
@@ -84,6 +86,21 @@ async def test_a_node_whose_engines_end_one_by_one_gets_no_request_banned(rig):
     assert (await gateway.post(chat("poison"))).ok and deaths(engines[:2]) == 2
 
 
+async def test_two_broken_connections_to_a_living_engine_get_no_request_banned(
+    gateway, engine, monkeypatch
+):
+    monkeypatch.setattr(strikes_module, "SAME_DEATH_SECONDS", 0)
+    working = engine.answer
+
+    @engine.answers
+    async def reset(seen):
+        seen.writer.transport.abort()
+
+    assert [(await gateway.post()).status for _ in range(2)] == [502, 502]
+    engine.answer = working
+    assert (await gateway.post()).ok
+
+
 class First:
     def choose(self, request, candidates):
         return candidates[0]
@@ -103,7 +120,8 @@ def test_strikes_count_once_per_death_and_expire():
 
 
 @pytest.mark.parametrize(
-    "sent", [whole(b"{}", 500), whole(b'{"choices":[{"finish_reason":"abort"}]}')]
+    "sent",
+    [whole(b"{}", 500), whole(ABORTED), STREAM_HEAD.replace(b"text/event-stream", b"text/json")],
 )
 async def test_a_dying_engines_answer_is_not_the_clients(rig, sent):
     dying, good = await rig.upstream(), await rig.upstream()
@@ -113,9 +131,18 @@ async def test_a_dying_engines_answer_is_not_the_clients(rig, sent):
     async def last_words(seen):
         dying.health = 503
         seen.send(sent)
+        seen.writer.close()
 
     reply = await gateway.post()
     assert (reply.status, reply.headers["x-warmgate-replica"], len(dying.seen)) == (200, good.id, 1)
+
+
+async def test_an_echo_of_a_dying_engines_words_is_passed_on(gateway, engine):
+    @engine.answers
+    async def echo(seen):
+        seen.send(whole(ABORTED))
+
+    assert (await gateway.post({"model": "m", "input": "a"}, "/v1/responses")).body == ABORTED
 
 
 @pytest.fixture
@@ -146,14 +173,21 @@ async def test_so_does_an_unhealthy_ones(rig, impatient):
     assert (await request).headers["x-warmgate-replica"] == good.id
 
 
-async def test_a_stream_that_could_not_go_on_elsewhere_stays(rig, impatient, monkeypatch):
-    monkeypatch.setattr(stalls, "MOVE_BEGUN_SECONDS", 0)
-    slow = await rig.upstream(metrics=STILL)
-    gateway = await rig.gateway(slow, await rig.upstream(), policy="round-robin")
+@pytest.mark.parametrize("field", [b"reasoning", b"content"])
+async def test_a_stream_that_could_not_go_on_elsewhere_stays(rig, impatient, monkeypatch, field):
+    for name in ("MOVE_BEGUN_SECONDS", "MOVE_WAITING_SECONDS"):
+        monkeypatch.setattr(stalls, name, 0)
+    slow, other = await rig.upstream(metrics=STILL), await rig.upstream()
+
+    @other.answers
+    async def has_no_tokenizer(seen):
+        seen.send(whole(status=404))
+
+    gateway = await rig.gateway(slow, other, policy="round-robin")
     slow.holds()
     request = gateway.later(chat(stream=True))
     [seen] = await until(lambda: slow.seen)
-    seen.send(STREAM_HEAD + chunk(thought := event("Hm").replace(b"content", b"reasoning")))
+    seen.send(STREAM_HEAD + chunk(thought := event("Hm").replace(b"content", field)))
     await until(lambda: gateway.inner.fleet.backends[slow.url].is_stalled)
     checks = slow.checks
     await until(lambda: slow.checks > checks + 2)
@@ -184,14 +218,16 @@ async def test_a_healthy_replica_without_progress_is_left_by_all_until_it_moves(
         await until(lambda gateway=gateway: gateway.metric("replica_up", replica=stuck.id))
 
 
-@pytest.mark.parametrize("case", ["counters move", "another stream flows", "slow reader", "blind"])
+@pytest.mark.parametrize(
+    "case", ["counters move", "another stream flows", "slow reader", "blind", "blind, opened"]
+)
 async def test_a_slow_replica_is_left_alone(rig, impatient, case):
-    slow = await rig.upstream(metrics=None if case == "blind" else STILL)
+    slow = await rig.upstream(metrics=None if case.startswith("blind") else STILL)
     gateway = await rig.gateway(slow, await rig.upstream(), policy="round-robin")
     slow.holds()
     opening = asyncio.ensure_future(gateway.open())
     [seen] = await until(lambda: slow.seen)
-    if case in ("slow reader", "another stream flows"):
+    if case in ("slow reader", "another stream flows", "blind, opened"):
         seen.send(STREAM_HEAD + chunk(event("x" * 60_000)) * (400 if case == "slow reader" else 1))
         await opening
     if case == "another stream flows":
@@ -232,6 +268,20 @@ async def test_requests_wait_for_a_model_that_sleeps_and_probes_wake_nothing(rig
     await until(lambda: gateway.queued)
     gateway.inner.apply(replace(awake, replicas=(), models=(ModelEntry("m", "It has no GPU."),)))
     assert "It has no GPU." in (await request).error["message"]
+
+
+async def test_a_model_that_stops_answers_its_queue_and_no_newcomer(rig, engine):
+    gateway = await rig.gateway(engine, max_requests=1)
+    engine.holds()
+    requests = [gateway.later(chat(str(number))) for number in range(3)]
+    await until(lambda: gateway.queued == 2 and engine.seen)
+    table = gateway.inner.fleet.table
+    gateway.inner.apply(replace(table, replicas=(replace(table.replicas[0], draining=True),)))
+    assert (await gateway.post()).status == 503
+    for count in (1, 2, 3):
+        await until(lambda count=count: len(engine.seen) == count)
+        engine.seen[-1].send(whole())
+    assert all(reply.ok for reply in await asyncio.gather(*requests))
 
 
 async def test_sigterm_turns_it_unready_first_and_its_requests_finish(rig, engine, launch):

@@ -217,3 +217,37 @@ async def test_a_chat_without_a_limit_gets_none_on_the_other_route(sim, monkeypa
     gateway, sim.cuts = await sim.gateway(), [4]
     [usage] = (await read(gateway, chat(**USAGE)))["usage"]
     assert usage["total_tokens"] == 50
+
+
+@pytest.mark.parametrize("opening", [b": ping\n\n", event("")], ids=["comment", "no text"])
+async def test_a_stream_without_text_needs_no_tokenizer(rig, opening):
+    dying, good = await rig.upstream(), await rig.upstream()
+    gateway = await rig.gateway(dying, good, policy="round-robin")
+    usage = {"prompt_tokens": 7, "completion_tokens": 1, "total_tokens": 8}
+    last = b"data: %b\n\n" % json.dumps({"choices": [], "usage": usage}).encode()
+
+    @dying.answers
+    async def die(seen):
+        seen.send(STREAM_HEAD + chunk(opening))
+        seen.writer.close()
+
+    @good.answers
+    async def answer(seen):
+        stream = STREAM_HEAD + chunk(event("Hi") + last + DONE) + END
+        seen.send(whole(status=404) if "tokenize" in seen.target else stream)
+
+    *_, said, counted, done = transcript.data_of((await gateway.post(chat(**USAGE))).body)
+    assert json.loads(said)["choices"][0]["delta"] == {"content": "Hi"}
+    assert (json.loads(counted)["usage"], done) == (usage, b"[DONE]")
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+async def test_a_last_event_without_its_empty_line(gateway, engine, is_whole):
+    last = event("b")[: -2 if is_whole else -9]
+
+    @engine.answers
+    async def end_cleanly(seen):
+        seen.send(STREAM_HEAD + chunk(event("a") + last) + END)
+
+    rest = (await gateway.post(chat(stream=True))).body.removeprefix(event("a"))
+    assert rest == last if is_whole else rest.startswith(b'data: {"error"')
