@@ -193,8 +193,8 @@ class Controller:
             raise CannotWork("\n".join(problems))
         await self.save_notes()
         await self._sweep()
-        self._inspections.refresh(self._specs())
         replicas = list(reconciler.replicas.values())
+        self._inspections.refresh([*(r.spec for r in replicas if r.needs_room), *self._specs()])
         # Room that a model has given up for its own new replica is not for others to take.
         first = {name for name, model in reconciler.models.items() if model.is_replacing}
         await self._placer.place_waiting(replicas, first, all_or_none=all_or_none)

@@ -35,13 +35,13 @@ class Inspections:
     def refresh(self, specs: Sequence[ModelSpec]) -> None:
         """Looks at new models, and again at those that had a problem, in the background."""
         now = time.monotonic()
-        due = [
-            spec
+        due = {
+            spec.name: spec  # one version at a time, since answers come by name
             for spec in specs
             if spec.engine == "vllm" and self._found.get(_key(spec), (None, 0.0))[1] <= now
-        ]
+        }
         if due and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self.inspect(due))
+            self._task = asyncio.create_task(self.inspect(list(due.values())))
 
     async def inspect(self, specs: list[ModelSpec]) -> None:
         usable = [node for node in self._nodes.by_name.values() if node.actor and not node.problem]

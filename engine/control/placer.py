@@ -68,7 +68,7 @@ class Placer:
                 replica.reason = problem
                 if all_or_none:
                     raise CannotWork(problem)
-            elif all_or_none or self._nodes.know(replica.spec):
+            elif all_or_none or replica.has_served or self._nodes.know(replica.spec):
                 waiting.append(replica)
         for is_first in (True, False):
             if group := [r for r in waiting if (r.spec.name in first) == is_first and r.needs_room]:

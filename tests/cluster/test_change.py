@@ -134,6 +134,21 @@ def test_a_new_controller_keeps_a_drain_and_finishes_a_roll(live):
     assert not any(node["drained"] for node in live.served.status()["nodes"])
 
 
+def test_the_old_version_comes_back_while_a_new_one_still_loads(live):
+    model = SIM | {"name": "m", "gpu": 0}
+    live.write(model)
+    [old] = live.until("m", "serving", 1)
+    live.write(model | {"engine_args": {"sim_load_seconds": 1000}})
+    live.served.wait(lambda: live.served.replicas(model="m", state="loading"))
+    os.kill(*pids([old]), signal.SIGKILL)
+    live.served.wait(
+        lambda: live.served.replicas(id=old["id"], state="ready", restarts=old["restarts"] + 1)
+    )
+    assert live.model("m")["state"] == "rolling"
+    live.write(model)
+    live.until("m", "serving", 1)
+
+
 def test_a_restart_waits_for_a_request_that_could_not_move(live):
     live.write(SIM | {"name": "m", "gpu": 0})
     [before] = live.until("m", "serving", 1)

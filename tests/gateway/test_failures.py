@@ -12,7 +12,6 @@ from tests.support.gateways import Running, chat
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.gateway import stalls, watch
-from warmgate.routing import strikes as strikes_module
 from warmgate.routing.strikes import BAN_SECONDS, HEAVY, LIGHT, Strike, Strikes
 from warmgate.routing.table import ModelEntry
 
@@ -89,7 +88,8 @@ async def test_a_node_whose_engines_end_one_by_one_gets_no_request_banned(rig):
 async def test_two_broken_connections_to_a_living_engine_get_no_request_banned(
     gateway, engine, monkeypatch
 ):
-    monkeypatch.setattr(strikes_module, "SAME_DEATH_SECONDS", 0)
+    for module in ("routing.strikes", "gateway.backend"):
+        monkeypatch.setattr(f"warmgate.{module}.SAME_DEATH_SECONDS", 0)
     working = engine.answer
 
     @engine.answers
