@@ -52,7 +52,7 @@ class Relay:
         *("_before_last", "_chunked", "_client", "_done", "_events", "_head", "_held", "_last"),
         *("_on_first", "_own_headers", "_transport", "_unframed", "_upstream", "_version"),
         *("_splice", "committed", "doubtful", "keep_alive", "status", "transcript", "writes"),
-        "knows_abort",
+        *("_held_bytes", "knows_abort"),
     )
 
     def __init__(self, request: web.BaseRequest, client: ClientConnection, closing: bool) -> None:
@@ -147,8 +147,10 @@ class Relay:
                 own += b"Transfer-Encoding: chunked\r\n"
             else:
                 self.keep_alive = False
-        elif head.length <= _HELD_ANSWER_BYTES:
-            self._held = []
+        # Of unknown length, only JSON is sure to be of no use to the client before its end.
+        is_small = head.is_json if head.length is None else head.length <= _HELD_ANSWER_BYTES
+        if is_small and not head.is_event_stream:
+            self._held, self._held_bytes = [], 0
         if not self.keep_alive:
             own += b"Connection: close\r\n"
         elif self._version < HttpVersion11:
@@ -181,14 +183,7 @@ class Relay:
                 self._on_unusual_events(data, last)
                 return
         elif self._held is not None:
-            self._held.append(data)
-            if last:
-                self._last = b"".join(self._held)
-                if self.status >= 500:
-                    self.doubtful = self._last
-                elif not (self.knows_abort and ABORTED in self._last[-_USAGE_BYTES:]):
-                    self.finish(self._last)
-                self._end(self.committed)
+            self._hold(self._held, data, last)
             return
         elif not self.committed:
             self._commit()
@@ -199,8 +194,25 @@ class Relay:
     def finish(self, rest: bytes) -> None:
         if self.committed:
             self._pass(rest, True)
+        elif self._chunked:
+            self._commit()
+            self._pass(rest, True)
         else:
             self._commit(rest)
+
+    def _hold(self, held: list[bytes], data: bytes, last: bool) -> None:
+        held.append(data)
+        self._held_bytes += len(data)
+        if last:
+            self._last = b"".join(held)
+            if self.status >= 500:
+                self.doubtful = self._last
+            elif not (self.knows_abort and ABORTED in self._last[-_USAGE_BYTES:]):
+                self.finish(self._last)
+            self._end(self.committed)
+        elif self._held_bytes > _HELD_ANSWER_BYTES:
+            self._held = None
+            self.on_data(b"".join(held), False)
 
     def _commit(self, body: bytes = b"") -> None:
         self.committed = True

@@ -21,19 +21,21 @@ _SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(
 
 
 class Head:
-    __slots__ = ("chunked", "headers", "is_event_stream", "length", "status")
+    __slots__ = ("chunked", "headers", "is_event_stream", "is_json", "length", "status")
 
     def __init__(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.status = status
         self.headers = headers
         self.length: int | None = 0 if status in (204, 304) else None
-        self.chunked = self.is_event_stream = packed = False
+        self.chunked = self.is_event_stream = self.is_json = packed = False
         for name, value in headers:
             name = name.lower()
             if name == b"content-length":
                 self.length = int(value)
             elif name == b"content-type":
-                self.is_event_stream = value.lower().startswith(b"text/event-stream")
+                kind = value.partition(b";")[0].strip().lower()
+                self.is_event_stream = kind == b"text/event-stream"
+                self.is_json = kind == b"application/json"
             elif name == b"transfer-encoding":
                 self.chunked = value.lower().rstrip().endswith(b"chunked")
             elif name == b"content-encoding":

@@ -14,6 +14,7 @@ from tests.support.waiting import free_port, require_program, until
 
 STREAM = event("é\u2028\x85😀") + b": ping\r\n\r\n" + event("b") + DONE
 UNFRAMED_HEAD = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+CHUNKED_JSON_HEAD = STREAM_HEAD.replace(b"text/event-stream", b"application/json; charset=utf-8")
 
 
 @pytest.mark.parametrize(
@@ -35,8 +36,11 @@ UNFRAMED_HEAD = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
         (whole(b""), b""),
         (b"HTTP/1.1 204 No Content\r\n\r\n", b""),
         (whole(b"{}") + whole(b"unasked"), b"{}"),
+        (CHUNKED_JSON_HEAD + chunk(b"{") + chunk(b"}") + END, b"{}"),
+        (CHUNKED_JSON_HEAD + chunk(b"1" * 90_000) * 100 + END, b"1" * 9_000_000),
+        (CHUNKED_JSON_HEAD + END, b""),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 async def test_the_client_gets_the_same_bytes(gateway, engine, sent, body):
     @engine.answers
@@ -186,7 +190,9 @@ async def test_an_engines_error_is_relayed_and_ejects_nobody(rig, status):
     assert (await gateway.post()).status == 200
 
 
-@pytest.mark.parametrize("sent", [b"", whole()[:20], whole()[:-2], b"not http\r\n\r\n"])
+@pytest.mark.parametrize(
+    "sent", [b"", whole()[:20], whole()[:-2], CHUNKED_JSON_HEAD + chunk(b"{"), b"not http\r\n\r\n"]
+)
 async def test_a_failure_before_the_first_byte_goes_to_another_replica(rig, sent):
     bad, good = await rig.upstream(), await rig.upstream()
     gateway = await rig.gateway(bad, good, policy="round-robin")
