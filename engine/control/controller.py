@@ -73,6 +73,7 @@ class Controller:
         self._saved = Notes()
         self._saving = asyncio.Lock()
         self._ray_problem = ""
+        self._risks: list[str] = []
         self._is_winding_down = False
         self._sweep_due = 0.0
 
@@ -85,7 +86,8 @@ class Controller:
     def warnings(self) -> list[str]:
         moved = "gateway.host and gateway.port change when `warmgate serve` is started again."
         own = self._ray_problem, self.file.note, moved * (self.config != self.file.config)
-        return [*filter(None, own), *self._problems_of_sleepers(), *self.nodes.warnings()]
+        notes = *own, *self._problems_of_sleepers(), *self._risks, *self.nodes.warnings()
+        return list(filter(None, notes))
 
     async def run(self) -> None:
         try:
@@ -199,6 +201,8 @@ class Controller:
         first = {name for name, model in reconciler.models.items() if model.is_replacing}
         await self._placer.place_waiting(replicas, first, all_or_none=all_or_none)
         if not self.options.is_private:
+            families = map(reconciler.replicas_of, reconciler.models.values())
+            self._risks = [self._placer.needless_risk(own, replicas) for own in families]
             put_off = [model.wanted for model in reconciler.models.values() if model.is_trying]
             await self._placer.tell_autoscaler(replicas, put_off)
 

@@ -55,6 +55,20 @@ class Placer:
         states = freed(self.states([spec], _held(replicas)), [part for _, part in _held(stopped)])
         return place([self.demand(spec, states)], states).placed.get(0, ())
 
+    def needless_risk(self, own: Sequence[ReplicaLife], replicas: Sequence[ReplicaLife]) -> str:
+        """Replicas are never moved unasked, so a node that returns may stay empty."""
+        if len(own) < 2 or any(replica.state != "ready" for replica in own):
+            return ""
+        shared = set.intersection(*({part.node for _, part in _held([r])} for r in own))
+        last = own[-1]
+        parts = self.room_without(last.spec, [last], replicas) if shared else ()
+        if not parts or not (avoidable := shared - {part.node for part in parts}):
+            return ""
+        return (
+            f"Every replica of {last.spec.name} needs the node {min(avoidable)}, though another "
+            f"has room. To outlast its loss, move one with `warmgate restart {last.id}`."
+        )
+
     async def place_waiting(
         self, replicas: Sequence[ReplicaLife], first: Collection[str], *, all_or_none: bool
     ) -> None:
