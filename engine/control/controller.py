@@ -172,8 +172,11 @@ class Controller:
 
     def _problems_of_sleepers(self) -> list[str]:
         """A model without replicas has none to carry its reason."""
-        sleepers = (model.target for model in self.reconciler.models.values() if not model.count)
-        return list(filter(None, map(self._inspections.problem, sleepers)))
+        return list(filter(None, map(self._inspections.problem, self._sleepers())))
+
+    def _sleepers(self) -> list[ModelSpec]:
+        models = self.reconciler.models.values()
+        return [model.target for model in models if not (model.count or model.is_removed)]
 
     def _specs(self) -> list[ModelSpec]:
         return [model.target for model in self.reconciler.models.values()]
@@ -199,6 +202,7 @@ class Controller:
         self._inspections.refresh([*(r.spec for r in replicas if r.needs_room), *self._specs()])
         # Room that a model has given up for its own new replica is not for others to take.
         first = {name for name, model in reconciler.models.items() if model.is_replacing}
+        self._placer.asleep = self._sleepers()
         await self._placer.place_waiting(replicas, first, all_or_none=all_or_none)
         if not self.options.is_private:
             families = map(reconciler.replicas_of, reconciler.models.values())

@@ -29,6 +29,7 @@ def _held(replicas: Sequence[ReplicaLife]) -> list[tuple[ModelSpec, Part]]:
 
 class Placer:
     def __init__(self, nodes: Nodes, inspections: Inspections) -> None:
+        self.asleep: Sequence[ModelSpec] = ()
         self._nodes = nodes
         self._inspections = inspections
         self._last: dict[bool, tuple[object, Placement, dict[str, str]]] = {}
@@ -53,7 +54,10 @@ class Placer:
     ) -> tuple[Part, ...]:
         """Where a replica would go if those were stopped. Empty if nowhere."""
         states = freed(self.states([spec], _held(replicas)), [part for _, part in _held(stopped)])
-        return place([self.demand(spec, states)], states).placed.get(0, ())
+        return place([self.demand(spec, states)], states, self._asleep(states)).placed.get(0, ())
+
+    def _asleep(self, states: Sequence[NodeState]) -> list[Demand]:
+        return [self.demand(spec, states) for spec in self.asleep]
 
     def needless_risk(self, own: Sequence[ReplicaLife], replicas: Sequence[ReplicaLife]) -> str:
         """Replicas are never moved unasked, so a node that returns may stay empty."""
@@ -100,11 +104,12 @@ class Placer:
         held = _held(replicas)
         states = self.states([replica.spec for replica in waiting], held)
         demands = [replace(self.demand(r.spec, states), avoid=r.avoid) for r in waiting]
-        if is_first not in self._last or self._last[is_first][0] != (demands, states):
-            placement = place(demands, states)
+        question = demands, states, self._asleep(states)
+        if is_first not in self._last or self._last[is_first][0] != question:
+            placement = place(*question)
             running = [(self.demand(spec, states), part) for spec, part in held]
             reasons = explain(demands, states, placement, running)
-            self._last[is_first] = (demands, states), placement, reasons
+            self._last[is_first] = question, placement, reasons
         _, placement, reasons = self._last[is_first]
         if all_or_none:
             problems = [*reasons.values(), *self._memory_problems(waiting, demands)]

@@ -24,7 +24,7 @@ class Node(Struct, frozen=True):
     name: Text
     cpus: Annotated[float, Meta(ge=0, le=100_000)]
     gpus: Annotated[int, Meta(ge=0, le=1024)] = 0
-    gpu_memory_gib: Annotated[float, Meta(gt=0)] | None = None
+    gpu_memory_gib: Annotated[float, Meta(ge=0)] | None = None
     accelerator: Text | None = None
 
 

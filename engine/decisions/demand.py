@@ -45,7 +45,7 @@ class Demand(Struct, frozen=True):
             return "it offers no CPU"
         if self.accelerator and node.gpus and not _is_kind(node.accelerator, self.accelerator):
             return f"its GPUs are {node.accelerator or 'of no stated kind'}, not {self.accelerator}"
-        if self.gpu and node.gpu_memory_gib:
+        if self.gpu and node.gpus and node.gpu_memory_gib:
             room = node.gpu_memory_gib * self.gpu / WHOLE * self.usable
             if (each := self.weights_gib / self.ranks) > room:
                 return (

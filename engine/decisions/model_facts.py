@@ -70,15 +70,24 @@ def weight_bytes(facts: ModelFacts, options: Mapping[str, str]) -> int:
     return facts.parameters * value_bytes(options.get("dtype"))
 
 
+def _undivided_heads(facts: ModelFacts, ranks: int) -> str | None:
+    if facts.heads % ranks:
+        return f"{facts.heads} attention heads"
+    # Where ranks outnumber them, vLLM copies each to several.
+    if facts.kv_heads % ranks and ranks % facts.kv_heads:
+        return f"{facts.kv_heads} key-value heads"
+    return None
+
+
 def parallelism_problem(spec: ModelSpec, facts: ModelFacts) -> str | None:
     if "hf_overrides" in spec.options:
         return None
     size = spec.tensor_parallel
-    if facts.heads % size:
-        sizes = ", ".join(str(n) for n in range(1, facts.heads + 1) if facts.heads % n == 0)
+    if heads := _undivided_heads(facts, size):
+        sizes = [str(n) for n in range(1, facts.heads + 1) if not _undivided_heads(facts, n)]
         return (
-            f"its {facts.heads} attention heads do not divide by `tensor_parallel: {size}`. "
-            f"Use one of {sizes}, or `pipeline_parallel: {size}`."
+            f"its {heads} do not divide by `tensor_parallel: {size}`. "
+            f"Use one of {', '.join(sizes)}, or `pipeline_parallel: {size}`."
         )
     if 0 < facts.layers < spec.pipeline_parallel:
         return (

@@ -28,16 +28,23 @@ class Placement(Struct, frozen=True):
     placed: dict[int, tuple[Part, ...]]  # by position among the demands, in the order of reserving
     left_out: list[int]
     after: list[NodeState]
+    work: int  # nodes looked at
 
 
 Choice = tuple[int, tuple[int, ...]]  # ranks per node, and the nodes
 
 
-def place(demands: Sequence[Demand], nodes: Sequence[NodeState]) -> Placement:
-    # Large replicas go first, so that spreading the small ones strands no GPUs.
-    by_size = sorted(
-        range(len(demands)), key=lambda i: (-demands[i].gpu * demands[i].ranks, -demands[i].cpus)
-    )
+def place(
+    demands: Sequence[Demand], nodes: Sequence[NodeState], asleep: Sequence[Demand] = ()
+) -> Placement:
+    """`asleep`: models with no replica now. Room is kept for them, unless others need it."""
+    if large := [demand for demand in asleep if demand.gpu >= WHOLE and demand.ranks > 1]:
+        board = _Board([*demands, *large], nodes)
+        board.fill(_by_size([*demands, *large]))
+        board.keep_first(len(demands))
+        if not (placement := board.result()).left_out:
+            return placement
+    by_size = _by_size(demands)
     board = _Board(demands, nodes)
     if board.fill(by_size):
         return board.result()
@@ -54,6 +61,13 @@ def place(demands: Sequence[Demand], nodes: Sequence[NodeState]) -> Placement:
             seen[demands[i].model] += 1
         board.fill(sorted(possible, key=turn.__getitem__))
     return board.result()
+
+
+def _by_size(demands: Sequence[Demand]) -> list[int]:
+    """Large replicas go first, so that spreading the small ones strands no GPUs."""
+    return sorted(
+        range(len(demands)), key=lambda i: (-demands[i].gpu * demands[i].ranks, -demands[i].cpus)
+    )
 
 
 class _Board:
@@ -79,6 +93,11 @@ class _Board:
             else:
                 hopeless.add(self._demands[index])
         return not hopeless
+
+    def keep_first(self, count: int) -> None:
+        for index in [index for index in self._chosen if index >= count]:
+            self._lift(index)
+        self._demands = self._demands[:count]
 
     def might_hold(self, order: Sequence[int]) -> bool:
         wanted = [self._demands[i] for i in order]
@@ -124,13 +143,19 @@ class _Board:
             if per_node == demand.ranks:
                 yield from ((per_node, (n,)) for n in roomy if self._takes(n, amount))
                 continue
-            by_version = defaultdict(list)  # the ranks of one engine must be the same vLLM
-            for n in roomy:
-                if self._takes(n, amount):
-                    by_version[self._nodes[n].engines.get(demand.model)].append(n)
-            for group in by_version.values():
+            for group in self._partners([n for n in roomy if self._takes(n, amount)], demand):
                 for some in itertools.combinations(group, demand.ranks // per_node):
                     yield per_node, some
+
+    def _partners(self, nodes: Sequence[int], demand: Demand) -> list[list[int]]:
+        """One engine's ranks must be the same vLLM, and are best on one kind of card."""
+        by_version, by_card = defaultdict(list), defaultdict(list)
+        for n in nodes:
+            node, version = self._nodes[n].node, self._nodes[n].engines.get(demand.model)
+            by_version[version].append(n)
+            by_card[version, node.accelerator, round(node.gpu_memory_gib or 0)].append(n)
+        are_mixed = demand.gpu and len(by_card) > len(by_version)
+        return [*(by_card.values() if are_mixed else ()), *by_version.values()]
 
     def _rank(self, n: int, demand: Demand) -> tuple[bool, int, int, int]:
         avoided = self._nodes[n].node.name in demand.avoid
@@ -201,4 +226,5 @@ class _Board:
             replace(state, free_cpus=self._cpus[n], free_cards=cards[n], hosts=+self._hosts[n])
             for n, state in enumerate(self._nodes)
         ]
-        return Placement(placed, [i for i in range(len(self._demands)) if i not in placed], after)
+        left_out = [i for i in range(len(self._demands)) if i not in placed]
+        return Placement(placed, left_out, after, self._work)

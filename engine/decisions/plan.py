@@ -34,7 +34,7 @@ def make_plan(
     is_live: bool,
 ) -> Plan:
     """A cluster that is only described may have folders and tokens that this machine lacks."""
-    problems, notes, demands = [], [], []
+    problems, notes, demands, asleep = [], [], [], []
     for spec in specs:
         found = inspections[spec.name]
         why = parallelism_problem(spec, found.facts)
@@ -48,9 +48,10 @@ def make_plan(
         demand = demand_of(spec, found.facts, nodes)
         demands += [demand] * spec.scaling.min
         if not spec.scaling.min:
+            asleep.append(demand)
             notes.append(f"{spec.name} starts when it is asked for, if there is room then.")
             problems += explain([demand], nodes, place([demand], nodes)).values()
-    placement = place(demands, nodes)
+    placement = place(demands, nodes, asleep)
     problems += explain(demands, nodes, placement).values()
     replicas = [
         PlannedReplica(demands[index].model, parts)

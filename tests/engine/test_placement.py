@@ -1,5 +1,6 @@
 import functools
 import itertools
+import re
 from collections import Counter
 
 import pytest
@@ -7,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmgate.engine.config.spec import ModelSpec
+from warmgate.engine.config.spec import ModelSpec, Scaling
 from warmgate.engine.decisions.cluster import WHOLE, Node, NodeState, units
 from warmgate.engine.decisions.demand import demand_of
 from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
 from warmgate.engine.decisions.placement import place
 from warmgate.engine.decisions.plan import make_plan
 
-LARGE = ModelFacts(parameters=14 * 10**9, heads=40, layers=48)  # 26 GiB of weights
+LARGE = ModelFacts(parameters=14 * 10**9, heads=40, kv_heads=10, layers=48)  # 26 GiB of weights
 
 
 def nodes(*gpus, cpus=20, **facts):
@@ -61,6 +62,19 @@ def test_replicas_spread_without_stranding_a_larger_model():
     assert made.fits and shapes(made)[2] == [("n0", 2)]
 
 
+def test_room_is_kept_for_a_larger_model_that_sleeps_unless_others_need_it():
+    sleeper = {"tensor_parallel": 4, "replicas": Scaling(min=0, max=1)}
+    assert shapes(plan(nodes(4, 2), {"replicas": 2}, sleeper)) == [[("n1", 1)]] * 2
+    assert plan(nodes(4, 2), {"replicas": 3}, sleeper).fits
+
+
+def test_one_engines_ranks_get_one_kind_of_card_where_they_can():
+    kinds = ["A100", "T4", "A100"]
+    cluster = [NodeState.empty(Node(f"n{i}", 8, 1, accelerator=k)) for i, k in enumerate(kinds)]
+    assert shapes(plan(cluster, {"tensor_parallel": 2})) == [[("n0", 1), ("n2", 1)]]
+    assert plan(cluster[:2], {"tensor_parallel": 2}).fits
+
+
 def test_a_packing_that_largest_first_misses():
     assert plan(nodes(2), *({"gpu": share} for share in (0.4, 0.4, 0.3, 0.3, 0.3, 0.3))).fits
 
@@ -95,6 +109,16 @@ def test_one_engines_ranks_get_the_same_vllm():
         (nodes(2), [{"replicas": 5}], ["lower `replicas` by 3"]),
         (nodes(1, accelerator="A100"), [{"accelerator": "A10"}], ["A100, not A10", "drop"]),
         (nodes(0), [{"gpu": 1}], ["has 0", "add a node with 1 GPU"]),
+        (nodes(1), [{"tensor_parallel": 2, "replicas": 2}], ["add a node with 3 GPUs"]),
+        (nodes(1), [{"tensor_parallel": 8, "replicas": 2}], ["2 nodes, each with 8 GPUs"]),
+        (nodes(1), [{"gpu": 0.95}, {"gpu": 0.1, "replicas": 2}], ["`gpu` to 0.8 for m0"]),
+        (nodes(1), [{}, {"gpu": 0.1}], ["`gpu` to 0.9 for m0"]),
+        (nodes(1), [{}, {}], ["`gpu: 0.5` for both m0 and m1"]),
+        (
+            nodes(1),
+            [{"gpu": 0.5, "cpus": 20}, {"gpu": 0.1, "cpus": 2}],
+            ["2 CPUs. Nodes:", "lower `cpus` to 18 for m0"],
+        ),
     ],
 )
 def test_what_does_not_fit_says_why_and_what_would(cluster, models, words):
@@ -105,14 +129,66 @@ def test_what_does_not_fit_says_why_and_what_would(cluster, models, words):
 @pytest.mark.parametrize(
     ("cluster", "model", "words"),
     [
-        (nodes(4), {"tensor_parallel": 3}, ["40 attention heads", "1, 2, 4, 5, 8"]),
+        (nodes(4), {"tensor_parallel": 3}, ["40 attention heads", "1, 2, 5, 10"]),
         (nodes(1, gpu_memory_gib=80), {"gpu": 0.25}, ["26.1 GiB", "18.0", "raise `gpu` to 0.45"]),
         (nodes(4, gpu_memory_gib=16), {}, ["26.1 GiB", "`pipeline_parallel: 3`"]),
+        (nodes(2, gpu_memory_gib=16), {}, ["`pipeline_parallel: 2`"]),
+        (nodes(1, gpu_memory_gib=16), {}, ["add a node with 1 GPU of at least 35 GiB"]),
+        (nodes(1, gpu_memory_gib=32), {"gpu": 0.5}, ["raise `gpu` to 1"]),
+        (nodes(4), {"tensor_parallel": 4}, ["10 key-value heads", "1, 2, 5, 10, 20, 40"]),
+        (
+            nodes(1, gpu_memory_gib=40),
+            {"engine_args": {"gpu_memory_utilization": 0.5}},
+            ["raise `gpu_memory_utilization`"],
+        ),
     ],
 )
 def test_what_the_models_own_config_rules_out(cluster, model, words):
     [problem] = plan(cluster, model, facts=LARGE).problems
     assert all(word in problem for word in words), problem
+
+
+def follow(cure, cluster, models):
+    """Reads the advice as a user would."""
+    named = [models[int(number)] for number in re.findall(r"\bm(\d)\b", cure)]
+    if found := re.match(r"lower `replicas` by (\d+)", cure):
+        named[0]["replicas"] -= int(found[1])
+    elif found := re.match(r"add (a|\d+) nodes?,? (?:each )?with (.*), or free", cure):
+        gpus, cpus, memory = (re.search(rf"(\d+) {w}", found[2]) for w in ("GPU", "CPU", "GiB"))
+        for _ in range(1 if found[1] == "a" else int(found[1])):
+            sizes = [int(size[1]) if size else 0 for size in (cpus, gpus, memory)]
+            cluster.append(NodeState.empty(Node(f"n{len(cluster)}", *sizes)))
+    else:
+        settings = re.findall(r"`(\w+)(?:` to |: )(\d+(?:\.\d+)?)", cure)
+        assert settings and named, cure
+        for model, (key, value) in itertools.product(named, settings):
+            model[key] = float(value) if "." in value else int(value)
+
+
+MODELS = st.builds(
+    lambda size, replicas, cpus: size | {"replicas": replicas, "cpus": cpus},
+    st.sampled_from(
+        [{"gpu": gpu} for gpu in (0, 0.1, 0.3, 0.6, 0.95, 1, 1)]
+        + [{"gpu": 1, "tensor_parallel": 2}, {"gpu": 1, "pipeline_parallel": 4}]
+    ),
+    st.sampled_from([1, 1, 2, 3]),
+    st.sampled_from([0, 0, 2, 12]),
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.integers(0, 4), min_size=1, max_size=3),
+    st.lists(MODELS, min_size=1, max_size=3),
+    st.sampled_from([0, 10**9, 14 * 10**9]),
+)
+def test_following_all_advice_makes_it_fit(gpus, models, parameters):
+    cluster, facts = nodes(*gpus, gpu_memory_gib=24), ModelFacts(parameters=parameters)
+    problems = plan(cluster, *models, facts=facts).problems
+    advice = [problem.split("To make it fit, ")[1] for problem in problems]
+    for cure in [c for c in advice if c.startswith("add")] + [*{c for c in advice if c[0] != "a"}]:
+        follow(cure, cluster, models)
+    assert plan(cluster, *models, facts=facts).fits, problems
 
 
 def ray_grants(cards, amount):
