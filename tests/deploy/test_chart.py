@@ -227,6 +227,35 @@ def test_every_selector_finds_its_pods(helm, case):
     assert sum(count(budget["selector"]["matchLabels"]) for budget in budgets) == len(labels)
 
 
+@pytest.mark.parametrize("name", ["two-nodes", "proxy"])
+def test_a_key_left_empty_is_as_good_as_none(helm, name):
+    values = example(name)
+    values["config"]["gateway"] = {"limits": {"drain_seconds": None}}
+    emptied = {
+        "pod": dict.fromkeys(["labels", "annotations", "tolerations", "volumeMounts", "env"]),
+        "head": {"resources": None},
+        "proxy": {"upstreams": None},
+    }
+    kind = "Deployment" if name == "proxy" else "RayCluster"
+    made = one(helm.render(values, emptied), kind)
+    assert made == one(helm.render(values), kind)
+    assert "terminationGracePeriodSeconds: 153" in yaml.safe_dump(made)
+
+
+def test_a_file_in_utf_16_is_refused(helm, tmp_path):
+    (tmp_path / "file").write_text("models: [{source: m}]", "utf-16")
+    done = helm.run(
+        "template", CHART, "--set-file", f"config={tmp_path / 'file'}", values=[REQUIRED]
+    )
+    assert done.returncode and "UTF-8" in done.stderr
+
+
+def test_a_gateway_can_have_a_mount(helm):
+    mount = {"name": "policy", "mountPath": "/policy"}
+    objects = with_pods(helm.render(TWO_NODES, {"gateway": {"volumeMounts": [mount]}}))
+    assert mount in one(objects, "Pod", "llm-gpu-0")["spec"]["containers"][1]["volumeMounts"]
+
+
 def test_no_secret_is_written_in_the_clear(helm):
     text = yaml.safe_dump(helm.render(TWO_NODES, RAY_OPTIONS))
     assert KEY not in text and "for-redis" not in text
@@ -240,6 +269,9 @@ def test_no_secret_is_written_in_the_clear(helm):
         ("noAuth=true", "either secrets.apiKeys"),
         ("secrets.apiKeys.existingSecret=keys", "Keep one"),
         ("config=warmgate.yaml", "--set-file"),
+        ("image.repository=host:5000/warmgate:1", "image.tag"),
+        ("autoscaling.enabled=true", "has maxReplicas"),
+        ("pod.volumeMounts[0].mountPath=/dev/shm/", "pod.shmSize"),
         ("config.models=null", "lists no models"),
         ("workers.gpu.maxReplicas=1", "below its replicas"),
         ("workers.gpu.replica=1", "replica"),

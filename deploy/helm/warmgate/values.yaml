@@ -54,8 +54,7 @@ pod:
 
 # Runs Ray's head and the controller. It offers engines its CPUs only if it has GPUs, or no workers.
 head:
-  resources:
-    requests: {cpu: 1, memory: 2Gi}
+  resources: {}  # if empty, it requests 1 CPU and 2Gi
   rayStartParams: {}
 
 # Groups of pods for engines, by name.
@@ -69,6 +68,7 @@ workers: {}
 
 gateway:
   env: {}
+  volumeMounts: []  # of pod.volumes, as for a routing policy of your own
   resources:
     requests: {cpu: 250m, memory: 256Mi}
 

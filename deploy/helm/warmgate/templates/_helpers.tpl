@@ -36,7 +36,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $gateway := (include "warmgate.file" . | fromYaml).gateway | default dict }}
 {{- $limits := dict "drain_seconds" 120 "unready_seconds" 3 }}
 {{- range $key, $value := $gateway.limits }}
-{{- $_ := set $limits (replace "-" "_" $key) $value }}
+{{- if not (kindIs "invalid" $value) }}{{ $_ := set $limits (replace "-" "_" $key) $value }}{{ end }}
 {{- end -}}
 drain: {{ ceil $limits.drain_seconds | int }}
 unready: {{ ceil $limits.unready_seconds | int }}

@@ -2,7 +2,7 @@
 
 {{- define "warmgate.podMetadata" -}}
 labels:
-  {{- merge (include "warmgate.selector" .root | fromYaml) .pod.labels | toYaml | nindent 2 }}
+  {{- merge (include "warmgate.selector" .root | fromYaml) (.pod.labels | default dict) | toYaml | nindent 2 }}
 {{- with .pod.annotations }}
 annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -50,7 +50,7 @@ imagePullSecrets:
 {{- $command := concat .command (list "--host" "0.0.0.0" "--port" "8000") }}
 {{- $secrets := merge (dict "WARMGATE_CLUSTER_TOKEN" "clusterToken") (.secrets | default dict) }}
 {{- $env := dict }}
-{{- $mounts := .mounts | default list }}
+{{- $mounts := concat (.mounts | default list) ($values.gateway.volumeMounts | default list) }}
 {{- if $values.noAuth }}
 {{- $command = append $command "--no-auth" }}
 {{- else }}

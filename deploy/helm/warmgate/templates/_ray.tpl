@@ -7,12 +7,17 @@
 {{- $controller := ternary "127.0.0.1" (include "warmgate.host" (list $root "head-svc")) .isHead | printf "http://%s:8001" }}
 {{- $seconds := include "warmgate.seconds" $root | fromYaml }}
 
+{{- $_ := set $pod "resources" ($pod.resources | default (dict "requests" (dict "cpu" 1 "memory" "2Gi"))) }}
+{{- range $pod.volumeMounts }}
+{{- if eq (clean .mountPath) "/dev/shm" }}{{ fail "The chart mounts /dev/shm itself. Drop that mount, and set pod.shmSize." }}{{ end }}
+{{- end }}
+
 {{- $hasGpus := false }}
 {{- range $name, $count := $pod.resources.limits }}
 {{- if and (regexMatch "gpu$|^nvidia.com/mig-" $name) (int $count) }}
 {{- $hasGpus = true }}
 {{- $taint := hasPrefix "nvidia.com/" $name | ternary "nvidia.com/gpu" $name }}
-{{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" $taint "operator" "Exists" "effect" "NoSchedule") | uniq) }}
+{{- $_ := set $pod "tolerations" (append ($pod.tolerations | default list) (dict "key" $taint "operator" "Exists" "effect" "NoSchedule") | uniq) }}
 {{- end }}
 {{- end }}
 

@@ -6,6 +6,12 @@
 {{- if not $values.image.repository }}
 {{- fail "Set image.repository. No image is published: build one from the Dockerfile, and push it to a registry of yours." }}
 {{- end }}
+{{- if regexMatch ":[^/]*$" $values.image.repository }}
+{{- fail "image.repository ends in a tag. Move that to image.tag." }}
+{{- end }}
+{{- if contains "\x00" (include "warmgate.file" .) }}
+{{- fail "A ConfigMap holds only UTF-8. Save the file for config as UTF-8." }}
+{{- end }}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) }}
 {{- fail "Services are named after the release, so its name must start with a letter, hold no dot, and have at most 40 characters." }}
 {{- end }}
@@ -35,12 +41,14 @@
 {{- if not $file.models }}
 {{- fail "config lists no models. Write them in the values, or use --set-file config=warmgate.yaml." }}
 {{- end }}
-{{- if and $values.autoscaling.enabled (not $values.workers) }}
-{{- fail "autoscaling needs a group in workers." }}
-{{- end }}
+{{- $canGrow := false }}
 {{- range $name, $group := $values.workers }}
 {{- if and (hasKey $group "maxReplicas") (lt (int $group.maxReplicas) (int $group.replicas)) }}
 {{- fail (printf "workers.%s.maxReplicas is below its replicas." $name) }}
 {{- end }}
+{{- $canGrow = or $canGrow (hasKey $group "maxReplicas") }}
+{{- end }}
+{{- if and $values.autoscaling.enabled (not $canGrow) }}
+{{- fail "autoscaling needs a group in workers that has maxReplicas." }}
 {{- end }}
 {{- end }}

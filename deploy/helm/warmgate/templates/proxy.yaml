@@ -2,25 +2,25 @@
 {{- $proxy := .Values.proxy }}
 {{- $file := include "warmgate.file" . }}
 {{- $pod := deepCopy .Values.pod }}
-{{- $upstreams := $proxy.upstreams }}
+{{- $upstreams := $proxy.upstreams | default list }}
 {{- if $proxy.selector }}
 {{- $upstreams = prepend $upstreams (printf "http://%s:%d" (include "warmgate.host" (list . "upstreams")) (int $proxy.port)) }}
 {{- end }}
 {{- $peers := printf "http://%s:8000" (include "warmgate.host" (list . "gateways")) }}
 {{- $command := list "warmgate" "proxy" "--upstream" (join "," $upstreams) "--peer" $peers "--max-requests" (int $proxy.maxRequests | toString) }}
-{{- $mounts := $pod.volumeMounts }}
+{{- $mounts := $pod.volumeMounts | default list }}
 {{- if $file }}
 {{- $command = concat $command (list "-c" "/etc/warmgate/warmgate.yaml") }}
 {{- $mounts = append $mounts (dict "name" "config" "mountPath" "/etc/warmgate" "readOnly" true) }}
 {{- /* A proxy reads the file once. */}}
-{{- $_ := set $pod.annotations "checksum/config" (sha256sum $file) }}
+{{- $_ := set $pod "annotations" (set ($pod.annotations | default dict) "checksum/config" (sha256sum $file)) }}
 {{- end }}
 {{- $shared := dict "root" . "pod" $pod "hasFile" $file }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
 spec:
   replicas: {{ int $proxy.replicas }}
@@ -45,7 +45,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ $.Release.Name }}-upstreams
-  namespace: {{ $.Release.Namespace }}
+  namespace: {{ quote $.Release.Namespace }}
   labels: {{- include "warmgate.labels" $ | nindent 4 }}
 spec:
   clusterIP: None

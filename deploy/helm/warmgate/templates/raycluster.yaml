@@ -11,7 +11,7 @@ apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
   annotations:
     ray.io/overwrite-container-cmd: "true"

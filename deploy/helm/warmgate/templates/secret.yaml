@@ -12,7 +12,7 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
 data: {{- toYaml $data | nindent 2 }}
 {{- end }}

@@ -3,7 +3,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ .Values.service.name | default .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
   annotations:
     # Another release may have taken it over.
@@ -21,7 +21,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ .Release.Name }}-gateways
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
 spec:
   clusterIP: None
