@@ -21,7 +21,7 @@ import psutil
 from warmgate.cli.bench.trace import read_trace
 from warmgate.routing.cache_index import MAX_IDLE_BLOCKS, CacheIndex
 from warmgate.routing.cache_key import read_prompt
-from warmgate.routing.policies import load_policy
+from warmgate.routing.policies import PolicyError, load_policy
 from warmgate.routing.replica import Replica
 from warmgate.routing.router import Router
 
@@ -143,6 +143,10 @@ def main() -> None:
     parser.add_argument("--whole-answers", action="store_true", help="no answer is streamed")
     parser.add_argument("--scale", action="store_true", help="costs at 64 gateways, 256 replicas")
     args = parser.parse_args()
+    try:
+        load_policy(args.policy)
+    except PolicyError as error:
+        parser.error(str(error))
     if not args.scale:
         return _compare(args)
     print(json.dumps({"mib_over_a_million_prompts": _a_million_prompts()}))

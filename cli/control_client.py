@@ -17,6 +17,10 @@ from ..routing.tokens import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import BadUsage, Failure
 
 _AWAY_SECONDS = 30
+_SCHEMES: dict[str, tuple[type[http.client.HTTPConnection], int]] = {
+    "http": (http.client.HTTPConnection, DEFAULT_CONTROL_PORT),
+    "https": (http.client.HTTPSConnection, http.client.HTTPS_PORT),
+}
 
 
 class NoController(Failure):
@@ -29,8 +33,9 @@ def ask(
     url = url or f"http://127.0.0.1:{DEFAULT_CONTROL_PORT}"
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        host, port = parts.hostname or "", parts.port or DEFAULT_CONTROL_PORT
-    except ValueError:
+        kind, usual_port = _SCHEMES[parts.scheme]
+        host, port = parts.hostname or "", parts.port or usual_port
+    except (KeyError, ValueError):
         raise BadUsage(f"--controller: {url} is not a URL like http://host:8001") from None
     tokens = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))[:1]
     with contextlib.suppress(OSError):
@@ -39,7 +44,7 @@ def ask(
             probe.bind((host, 0))
         tokens.append(token_file(port).read_text())
     for token in tokens or [""]:
-        connection = http.client.HTTPConnection(host, port, timeout=90)
+        connection = kind(host, port, timeout=90)
         try:
             headers = {"Authorization": f"Bearer {token}"}
             connection.request(method, f"{path}?{urlencode(query)}", data, headers)

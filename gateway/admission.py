@@ -193,7 +193,7 @@ class Admission:
         policy, dispatch = ticket.model.policy, self._router.dispatch
         try:
             ticket.flight, ticket.weighed = dispatch(prompt, ticket.streamed, free, policy, now)
-        except Exception:
+        except (Exception, SystemExit):
             if type(policy) not in self._failed_policies:
                 self._failed_policies.add(type(policy))
                 log.exception("The policy failed. `prefix` decides whenever it does.")

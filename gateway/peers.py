@@ -13,6 +13,7 @@ from aiohttp import web
 
 from ..routing.peer_messages import (
     PEER_PROTOCOL,
+    Began,
     Message,
     Waiting,
     WantSnapshot,
@@ -24,6 +25,7 @@ from .admission import Admission
 from .errors import Refusal
 from .keys import Keys
 from .peer_link import HEARTBEAT_SECONDS, SILENCE_SECONDS, PeerLink, Socket
+from .strangers import Strangers
 from .tasks import KeyedTasks
 from .watch import describe_failure
 
@@ -54,6 +56,7 @@ class Peers:
         self._ids: dict[str, str | None] = {}  # URL -> who answered there last
         self._started = time.monotonic()
         self._needs_snapshot = True
+        self._strangers = Strangers()
         self._batch: list[Message] = []
         self._flush_due = False
         self._told_waiting: dict[str, float] = {}
@@ -182,8 +185,10 @@ class Peers:
                 for message in decode_batch(frame.data):
                     if type(message) is WantSnapshot:
                         link.send_when_idle(self._router.snapshot())
-                    else:
-                        self._router.hear(link.peer, message, now)
+                        continue
+                    if type(message) is Began and message.replica not in self._router.replicas:
+                        self._strangers.note(message.replica, now)
+                    self._router.hear(link.peer, message, now)
                 self._admission.wake()
         except msgspec.DecodeError as error:
             log.warning("A peer sent what this version cannot read: %s", error)

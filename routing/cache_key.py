@@ -50,6 +50,8 @@ def read_prompt(body: dict[str, Any], seed: int, *, input_is_chat: bool = False)
         for name in _PLAIN_FIELDS:
             if (value := body.get(name)) is not None:
                 _add_plain(prompt, value)
+        if embeddings := body.get("prompt_embeds"):
+            prompt.add_opaque(_canonical(embeddings), MEDIA_BYTES)
     return prompt.build()
 
 

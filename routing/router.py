@@ -61,7 +61,7 @@ class Router:
             ends[best - 1] * per_byte if is_common else 0.0,
             _unheard_share(replicas) if self.is_cut_off else 0.0,
         )
-        chosen = candidates.index(policy.choose(request, candidates))
+        chosen = candidates.index(policy.choose(request, candidates.copy()))  # it may sort them
         self._count += 1
         replica = replicas[chosen]
         flight = Flight(self._count, replica, hashes, ends, matches[chosen], streamed)

@@ -6,6 +6,7 @@ import json
 import os
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 import aiohttp
 import uvloop
@@ -27,10 +28,8 @@ def run(args: argparse.Namespace) -> int:
     bases = [str(url).rstrip("/") for url in urls(args.url, "--url")]
     if not bases:
         raise BadUsage("--url needs at least one URL.")
-    if args.plot and not (
-        args.plot.suffix in (".png", ".svg", ".pdf") and args.plot.parent.is_dir()
-    ):
-        raise BadUsage("--plot needs a .png, .svg or .pdf file in a folder that exists.")
+    if args.plot and not (args.plot.suffix in (".png", ".svg", ".pdf") and _can_write(args.plot)):
+        raise BadUsage("--plot needs a .png, .svg or .pdf file in a folder that you can write to.")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise Failure("--plot needs matplotlib: pip install matplotlib")
     if not args.trace and (args.requests or args.speed != 1):
@@ -47,6 +46,12 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         report.plot(results, args.plot)
     return 1 if found["failed"] else 0
+
+
+def _can_write(path: Path) -> bool:
+    if path.exists():
+        return path.is_file() and os.access(path, os.W_OK)
+    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
 
 
 async def _measure(

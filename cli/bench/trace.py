@@ -60,6 +60,12 @@ def read_trace(path: Path, count: int | None = None) -> list[tuple[float, Row]]:
         except msgspec.DecodeError as error:
             fields = ", ".join(Row.__struct_fields__)
             raise BadUsage(f"{path}:{number}: {error}. A line is JSON with {fields}.") from None
+        tokens, blocks = rows[-1].input_length, len(rows[-1].hash_ids)
+        if abs(tokens / BLOCK_TOKENS - blocks) > 1:
+            raise BadUsage(
+                f"{path}:{number}: {blocks} hash_ids cannot stand for {tokens} tokens. "
+                f"Give one for each {BLOCK_TOKENS}."
+            )
     if not rows:
         raise BadUsage(f"{path}: it holds no request.")
     rows.sort(key=lambda row: row.timestamp)

@@ -125,6 +125,8 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
             "`gpu` is per rank: 0, or a share from 0.01 to 1. "
             "For several GPUs, set `tensor_parallel` or `pipeline_parallel`.",
         )
+    if not _is_share(model.options.get("gpu_memory_utilization", "1")):
+        yield ("engine_args", "gpu_memory_utilization"), "write a share above 0, and at most 1."
     if model.gpu and model.gpu < 1:
         for key in _PARALLELISM:
             if (size := getattr(model, key)) > 1:
@@ -139,3 +141,10 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
                 f"`gpu: {model.gpu:g}` already sets the engine's memory. "
                 "Drop `gpu_memory_utilization`, and change `gpu`.",
             )
+
+
+def _is_share(text: str) -> bool:
+    try:
+        return 0 < float(text) <= 1
+    except ValueError:
+        return False

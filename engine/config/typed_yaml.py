@@ -120,9 +120,10 @@ class Document(Generic[T]):
                 node.value
             )  # it becomes a flag's text, and a revision like 1.10 or 0123 must last
         try:
-            return self._loader.construct_object(node)
-        except ValueError as error:
-            raise self.error(where, f"{error}.") from None
+            value = self._loader.construct_object(node)
+        except (KeyError, ValueError):
+            raise self.error(where, "this cannot be read. Put it in quotes, with no tag.") from None
+        return node.value if isinstance(value, bytes) else value
 
     def _struct(self, node: yaml.MappingNode, kind: types.StructType, where: Where) -> Any:
         fields = {field.name: field for field in kind.fields if not field.name.startswith("_")}
@@ -165,6 +166,8 @@ class Document(Generic[T]):
         problem = error.problem or "it cannot be parsed"
         if "\\t" in problem:
             problem = "it holds a tab. Indent with spaces"
+        elif "another document" in problem:
+            problem = "a second document starts here. Delete this `---`"
         elif error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
         return FileError(f"{self._path}:{mark.line + 1 if mark else 1}: not valid YAML: {problem}.")

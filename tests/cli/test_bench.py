@@ -29,4 +29,6 @@ def test_chats_and_a_trace(launch):
     trace.write_text('\n{"timestamp": 1}')
     done = warmgate("bench", "--url", url, "--trace", trace)
     assert done.returncode == 2 and "trace.jsonl:2:" in done.stderr
+    trace.write_text(json.dumps(rows[1] | {"input_length": 64}))
+    assert "one for each 512" in warmgate("bench", "--url", url, "--trace", trace).stderr
     assert "It has: m" in warmgate("bench", "--url", url, "--model", "x").stderr

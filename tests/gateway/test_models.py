@@ -116,7 +116,8 @@ class Last:
     def choose(self, request, candidates):
         if request.prompt_tokens > 100:
             raise RuntimeError("a bug in the user's policy")
-        return candidates[-1]
+        candidates.reverse()
+        return candidates[0]
 
 
 async def test_a_users_policy_decides_and_its_bugs_cost_no_request(rig, engine, caplog):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.gateways import TOKEN, chat
 from tests.support.upstreams import whole
 from tests.support.waiting import free_port, until
-from warmgate.gateway import peer_link, peers
+from warmgate.gateway import peer_link, peers, strangers
 from warmgate.routing.peer_messages import PEER_PROTOCOL, Began, decode_batch, encode_batch
 
 SYSTEM = "A long system prompt. " * 400
@@ -207,3 +207,16 @@ async def test_a_link_outlasts_the_limits_on_requests(rig, engine):
     await until(lambda: agree(group) and not group[0].load)
     assert [list(gateway.inner.peers.links.values()) for gateway in group] == links
     assert not await group[0].metric("requests_total", outcome="invalid")
+
+
+async def test_an_upstream_that_only_a_peer_keeps_using_is_named(rig, engine, caplog, monkeypatch):
+    monkeypatch.setattr(strangers, "SETTLE_SECONDS", 0.3)
+    [gateway] = await rig.peers(1, engine)
+    async with false_peer(gateway) as link:
+
+        async def is_named():
+            await link.send_bytes(encode_batch([Began(1, "http://alias:1", [1], [9], 0, False)]))
+            return "http://alias:1, which is no upstream here" in caplog.text
+
+        assert not await is_named()
+        await until(is_named)
