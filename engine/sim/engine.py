@@ -14,7 +14,7 @@ class Choice:
     index: int
     job: Job
     pieces: list[str]  # one for each token
-    finish_reason: str
+    stopped_by: str | None  # or else by its length
     sent: int = 0
 
 
@@ -54,17 +54,20 @@ class Engine:
             raise ValueError("max_tokens must be at least 1")
         if prompt_tokens + count > self.max_length:
             raise ValueError(f"This model's maximum context length is {self.max_length} tokens.")
-        pieces, reason = text.generate(prompt, count), "length"
+        pieces, stop = text.generate(prompt, count), None
         reply = "".join(pieces)
         if found := [(at + len(s), at) for s in stops if s and (at := reply.find(s)) >= 0]:
             end, start = min(found)
-            reply, reason, size = reply[: end if keep_stop else start], "stop", text.TOKEN_BYTES
-            pieces = [reply[at : at + size] for at in range(0, end, size)]
+            reply, stop = reply[: end if keep_stop else start], reply[start:end]
+            # A part of a token comes last, so that a broken stream ends in a whole one.
+            tokens = -(-end // text.TOKEN_BYTES)
+            whole = pieces[: min(len(reply) // text.TOKEN_BYTES, tokens - 1)]
+            pieces = [*whole, *[""] * (tokens - 1 - len(whole)), reply[len("".join(whole)) :]]
         block_tokens = self.batcher.hardware.block_tokens
         chain = text.blocks(prompt + reply.encode(), block_tokens, salt)
         own = len(prompt) // (block_tokens * text.TOKEN_BYTES)
         job = Job(chain[:own], prompt_tokens, len(pieces), lambda *_: None, chain[own:])
-        return Choice(index, job, pieces, reason)
+        return Choice(index, job, pieces, stop)
 
     async def produce(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[Choice, str], None]:
         """Closing it aborts what is left."""

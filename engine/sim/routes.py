@@ -165,7 +165,7 @@ class Routes:
                     opening = b""
                     if is_chat and choice.sent == 1:
                         row = _row(choice, {"delta": {"role": "assistant", "content": ""}})
-                        opening = event([{**row, "finish_reason": None}])
+                        opening = event([{**row, "finish_reason": None, "stop_reason": None}])
                     row = _row(
                         choice, {"delta": {"content": piece}} if is_chat else {"text": piece}
                     )
@@ -211,5 +211,8 @@ class Routes:
 
 
 def _row(choice: Choice, content: Json) -> Json:
-    reason = choice.finish_reason if choice.sent == len(choice.pieces) else None
-    return {"index": choice.index, **content, "logprobs": None, "finish_reason": reason}
+    row = {"index": choice.index, **content, "logprobs": None, "finish_reason": None}
+    if choice.sent < len(choice.pieces):
+        return row
+    stop = choice.stopped_by
+    return row | {"finish_reason": "stop" if stop else "length", "stop_reason": stop}

@@ -78,7 +78,7 @@ async def test_a_stop_that_spans_the_break_still_stops(sim, keeps_stop):
     words = (await read(gateway, body))["text"]
     body |= {"stop": [words[22:30]], "include_stop_str_in_output": keeps_stop}
     undisturbed = await read(gateway, body)
-    for cut in range(2, 9 if keeps_stop else 7):  # vLLM sends no part of a stop that it drops
+    for cut in range(2, 11):
         sim.cuts = [cut]
         assert await read(gateway, body) == undisturbed, cut
 
