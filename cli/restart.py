@@ -16,6 +16,8 @@ def run(args: argparse.Namespace) -> None:
             return
         if replica.restarts > before + 1 or (replica.state == "failed" and said):
             raise Failure(f"{replica.id} did not start again. {replica.last_failure}")
+        if replica.blocked:
+            raise Failure(f"{replica.id} starts once it can. {replica.reason}")
         if (line := f"{replica.id} is {replica.state}. {replica.reason}".strip()) != said:
             print(said := line, flush=True)
         if replica.state == "ready":  # it left that state before the controller answered

@@ -38,6 +38,7 @@ class ReplicaStatus(Struct):
     restarts: int = 0
     last_failure: str = ""
     figures: Figures = Figures()
+    blocked: bool = False  # it waits for a change to the cluster or the file
 
 
 class ModelStatus(Struct):

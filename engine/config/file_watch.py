@@ -76,5 +76,5 @@ class FileWatch:
 def _content(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except OSError:
-        return b""
+    except OSError as error:
+        return str(error).encode()

@@ -71,6 +71,12 @@ class ControlServer:
 
     async def _restart(self, request: web.Request) -> web.Response:
         replica = _replica(request, self._controller.reconciler.replicas)
+        for node in self._controller.reconciler.nodes_of(replica):
+            if node.is_drained:
+                raise web.HTTPConflict(
+                    text=f"{replica.id} would not start again on {node.name}, which is drained. "
+                    f"First run `warmgate drain {node.name} --undo`."
+                )
         before = replica.restarts
         await self._controller.restart(replica)
         return _json(before)

@@ -19,6 +19,7 @@ from .replica_run import ActorFailed, Run, RunFailed
 _POLL_SECONDS = 0.25
 _EXAMINE_SECONDS = 1.0
 _CUT_OFF_SECONDS = 10.0
+_UNWATCHED_DRAIN_SECONDS = 5.0
 _STEADY_SECONDS = 60  # a run that served this long starts the back-off afresh
 _MAX_BACKOFF_SECONDS = 60
 _REFUSED_SECONDS = 20
@@ -130,7 +131,10 @@ class ReplicaLife:
             while run and self.state == "draining":
                 limit = self._around.config().gateway.limits.drain_seconds
                 is_idle = self._around.gateways.have_left(self.url) and not await run.requests()
-                if is_idle or time.monotonic() - started > limit:
+                seconds = time.monotonic() - started
+                if is_idle or seconds > limit:
+                    break
+                if seconds > _UNWATCHED_DRAIN_SECONDS and await self._is_stuck(run):
                     break
                 self._enter("draining", f"It finishes its requests, for up to {limit:g} s.")
                 await asyncio.sleep(_POLL_SECONDS)
@@ -186,23 +190,27 @@ class ReplicaLife:
             self._samples = []
             self._enter("ready")
             return
-        if self._samples and time.monotonic() - self._samples[-1][0] < _EXAMINE_SECONDS:
-            return
-        vitals = await run.vitals()
-        self._samples.append((time.monotonic(), vitals))
-        verdict = judge(self._samples)
-        if verdict is Verdict.WORKS:
-            del self._samples[:-1]
+        is_stuck = await self._is_stuck(run)
         self._enter("ready", _SUSPECT)
         # If all look stuck, the cause may lie elsewhere, and killing all would only add to it.
         other = self._around.last_stuck.get(self.spec.name, self)
         is_turn = other is self or other.state in ("ready", "stopped") or other.is_hopeless
-        if verdict is Verdict.STUCK and is_turn:
+        if is_stuck and is_turn:
             self._around.last_stuck[self.spec.name] = self
             seconds = self._samples[-1][0] - self._samples[0][0]
             raise RunFailed(
                 f"Its engine was stuck: it made no progress in {seconds:.0f} s of watching."
             )
+
+    async def _is_stuck(self, run: Run) -> bool:
+        if self._samples and time.monotonic() - self._samples[-1][0] < _EXAMINE_SECONDS:
+            return False
+        vitals = await run.vitals()
+        self._samples.append((time.monotonic(), vitals))
+        verdict = judge(self._samples)
+        if verdict is Verdict.WORKS:
+            del self._samples[:-1]
+        return verdict is Verdict.STUCK
 
     async def _start(self, run: Run, inspection: Inspection, threads: list[int]) -> None:
         around = self._around

@@ -100,16 +100,16 @@ def _node(controller: "Controller", node: LiveNode, link: GatewayLink | None) ->
     )
 
 
-def _awaits_old_room(controller: "Controller", replica: ReplicaLife) -> bool:
+def _awaits_old_room(model: ModelLife, own: list[ReplicaLife], replica: ReplicaLife) -> bool:
     """Advice on how to make it fit would mislead: the roll makes room, or stops and gives it."""
-    model = controller.reconciler.models[replica.spec.name]
-    own = controller.reconciler.replicas_of(model)
     has_old = any(other.run and not other.spec.runs_like(replica.spec) for other in own)
     return replica.lacks_room and model.can_go_back and (has_old or model.expects_room)
 
 
 def _replica(controller: "Controller", replica: ReplicaLife) -> ReplicaStatus:
     run, parts = replica.run, []
+    model = controller.reconciler.models[replica.spec.name]
+    awaits_room = _awaits_old_room(model, controller.reconciler.replicas_of(model), replica)
     for rank, part in enumerate(run.parts if run else ()):
         assert run
         seat = run.seats[rank] if run.seats else None
@@ -120,12 +120,13 @@ def _replica(controller: "Controller", replica: ReplicaLife) -> ReplicaStatus:
         replica.id,
         replica.spec.name,
         replica.state,
-        _MAKING_ROOM if _awaits_old_room(controller, replica) else replica.reason,
+        _MAKING_ROOM if awaits_room else replica.reason,
         replica.url or None,
         parts,
         replica.restarts,
         replica.last_failure,
         controller.gateways.figures(replica.url),
+        (replica.lacks_room or replica.cannot_load) and not (awaits_room or model.expects_room),
     )
 
 

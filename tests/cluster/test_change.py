@@ -208,3 +208,28 @@ def test_stuck_engines_are_killed_one_at_a_time_and_a_dead_gateway_comes_back(li
     live.cluster.until_ready()
     for thread in asking:
         thread.join()
+
+
+def test_a_restart_neither_hangs_nor_takes_a_model_down(live):
+    live.write(SIM | {"name": "wide", "tensor_parallel": 2, "replicas": 2})
+    [running] = live.served.wait(lambda: live.served.replicas(model="wide", state="ready"))
+    [waiting] = live.served.replicas(model="wide", state="waiting")
+    done = live.served.ask("restart", waiting["id"])
+    assert done.returncode == 1 and "To make it fit" in done.stderr
+
+    [bystander] = live.served.replicas(model="bystander")
+    [other] = [h.address for h in live.cluster.hosts if h.address != bystander["parts"][0]["node"]]
+    assert live.served.ask("drain", other).returncode == 1
+    assert "--undo" in live.served.ask("restart", running["id"]).stderr
+    assert live.served.ask("drain", other, "--undo").returncode == 0
+
+    live.write(
+        SIM | {"name": "wide", "tensor_parallel": 2}, gateway={"limits": {"drain_seconds": 10_000}}
+    )
+    [running] = live.until("wide", "serving", 1)
+    os.kill(running["parts"][0]["pid"], signal.SIGUSR1)  # its /health goes on answering
+    asking = threading.Thread(target=live.cluster.http, args=(live.head, CHAT, chat(model="wide")))
+    asking.start()
+    live.served.wait(lambda: live.served.replicas(model="wide")[0]["figures"]["requests"])
+    assert live.served.ask("restart", running["id"]).returncode == 0
+    asking.join()
