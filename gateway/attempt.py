@@ -45,6 +45,14 @@ class Attempt:
     def has_flowed(self) -> bool:
         return self._exchange.relay.writes > self._writes_before + 1
 
+    @property
+    def is_streamed(self) -> bool:
+        return self._exchange.ticket.streamed or self._exchange.relay.can_add_events
+
+    @property
+    def earlier_failures(self) -> int:
+        return len(self._exchange.ticket.avoid) - 1
+
     def look(self, now: float) -> bool:
         relay = self._exchange.relay
         has_moved = relay.writes > self._seen_writes

@@ -1,6 +1,7 @@
 """Finds where server-sent events end, so that a client is only ever sent whole ones."""
 
 import json
+import re
 
 # Past this, an event is passed on unfinished rather than held in memory.
 MAX_HELD_BYTES = 16 * 2**20
@@ -11,6 +12,12 @@ ABORTED = b'"finish_reason":"abort"'
 
 # Lines end in LF, CRLF or CR, and an empty line ends an event.
 _EMPTY_LINES = (b"\n\n", b"\n\r", b"\r\r")
+_COMMENTS = re.compile(rb"(?::[^\r\n]*+[\r\n]++)++")
+
+
+def are_comments(events: bytes) -> bool:
+    """With these a server keeps a connection open, whether or not its engine works."""
+    return _COMMENTS.fullmatch(events) is not None
 
 
 def whole_events_end(data: bytes) -> int:
@@ -23,7 +30,10 @@ def whole_events_end(data: bytes) -> int:
 
 def is_cut_short(rest: bytes) -> bool:
     """Of what follows a stream's last empty line. Some servers leave that line out."""
-    field, _, data = rest.strip().rpartition(b"\n")[2].partition(b":")
+    line = rest.strip().rpartition(b"\n")[2]
+    if line and b"data: [DONE".startswith(line):
+        return True
+    field, _, data = line.partition(b":")
     try:
         if field == b"data" and data.lstrip().startswith(b"{"):
             json.loads(data)

@@ -204,7 +204,7 @@ class Exchange:
             seconds=now - attempt.sent_at,
             was_alone=is_alone,
         )
-        if not (weight and self._body) or backend.entry.draining:
+        if not (weight and self._body) or backend.entry.draining or self.relay.was_aborted:
             return
         if not attempt.has_left and await backend.is_alive():
             weight = LIGHT  # only the connection broke, or another server has its address now

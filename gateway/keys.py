@@ -107,8 +107,13 @@ class Keys:
                 continue
             if current == previous and current != self._from_file:
                 self._from_file = current
-                self._clients = SecretSet([*self._fixed, *current])
-                log.info("%s now holds %d keys", self._file, len(current))
+                keys = [key for key in current if key not in self.cluster_tokens]
+                if keys != current:
+                    log.warning(
+                        "%s holds the cluster's token, which is no client's key", self._file
+                    )
+                self._clients = SecretSet([*self._fixed, *keys])
+                log.info("%s now holds %d keys", self._file, len(keys))
             previous = current
 
 

@@ -12,7 +12,14 @@ from aiohttp import HttpVersion11, web
 
 from . import headers
 from .client_connection import ClientConnection
-from .events import ABORTED, ERROR_EVENT, EventSplitter, is_cut_short, whole_events_end
+from .events import (
+    ABORTED,
+    ERROR_EVENT,
+    EventSplitter,
+    are_comments,
+    is_cut_short,
+    whole_events_end,
+)
 from .resume.splice import Splice
 from .resume.transcript import PACK_BYTES, PACK_WRITES, Transcript
 from .upstream import Head, UpstreamConnection
@@ -52,7 +59,7 @@ class Relay:
         *("_before_last", "_chunked", "_client", "_done", "_events", "_head", "_held", "_last"),
         *("_on_first", "_own_headers", "_transport", "_unframed", "_upstream", "_version"),
         *("_splice", "committed", "doubtful", "keep_alive", "status", "transcript", "writes"),
-        *("_held_bytes", "knows_abort"),
+        *("_held_bytes", "knows_abort", "was_aborted"),
     )
 
     def __init__(self, request: web.BaseRequest, client: ClientConnection, closing: bool) -> None:
@@ -61,8 +68,9 @@ class Relay:
         self.committed = False
         self.keep_alive = request.keep_alive and not closing
         self.knows_abort = True  # as vLLM's `finish_reason`
+        self.was_aborted = False  # by an engine that was told to end
         self.status = 0
-        self.writes = 0
+        self.writes = 0  # but for comments
         self.transcript: Transcript | None = None
         # A dying vLLM sends errors of its own. They are held until we know whether it lives.
         self.doubtful: bytes | None = None
@@ -87,7 +95,7 @@ class Relay:
         self._on_first = on_first
         self._splice = splice
         self._events = EventSplitter() if self.committed else None
-        self.doubtful = None
+        self.doubtful, self.was_aborted = None, False
         self._held: list[bytes] | None = None
         self._unframed = False
         self._upstream = upstream
@@ -207,7 +215,9 @@ class Relay:
             self._last = b"".join(held)
             if self.status >= 500:
                 self.doubtful = self._last
-            elif not (self.knows_abort and ABORTED in self._last[-_USAGE_BYTES:]):
+            elif self.knows_abort and ABORTED in self._last[-_USAGE_BYTES:]:
+                self.was_aborted = True
+            else:
                 self.finish(self._last)
             self._end(self.committed)
         elif self._held_bytes > _HELD_ANSWER_BYTES:
@@ -221,7 +231,7 @@ class Relay:
     def _on_unusual_events(self, data: bytes, last: bool) -> None:
         at = data.find(ABORTED)
         if is_aborted := at >= 0 and self.knows_abort:
-            data = data[: whole_events_end(data[:at])]
+            data, self.was_aborted = data[: whole_events_end(data[:at])], True
         if self.doubtful is not None:
             data, self.doubtful = b"", self.doubtful + data
         elif (start := data.find(ERROR_EVENT)) >= 0:
@@ -239,8 +249,12 @@ class Relay:
 
     def _pass(self, data: bytes, last: bool) -> None:
         if data:
+            says_nothing = self._events is not None and are_comments(data)
             if self._chunked:
                 data = (b"%x\r\n%b\r\n0\r\n\r\n" if last else b"%x\r\n%b\r\n") % (len(data), data)
+            if says_nothing:
+                self._write(data)
+                return
             self._pass_chunk(data)
             if self.transcript and len(data) > PACK_BYTES:
                 self.transcript.pack()

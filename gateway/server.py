@@ -84,6 +84,8 @@ async def _until_signalled(
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    # It is sent to have files read again, and costs no request where there is none to read.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     async with serving(listener, keys, upstream_key, source) as gateway:
         draining = asyncio.create_task(_drain(gateway, await signals.get() == signal.SIGTERM))
         again = asyncio.create_task(signals.get())

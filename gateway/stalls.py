@@ -28,6 +28,12 @@ class Waiter(Protocol):
     def has_flowed(self) -> bool:
         """More than a first event has come, which a server can send before its prefill."""
 
+    @property
+    def is_streamed(self) -> bool: ...
+
+    @property
+    def earlier_failures(self) -> int: ...
+
     def look(self, now: float) -> bool:
         """Whether tokens have come since the last look. Brings `quiet_since` up to date."""
 
@@ -42,13 +48,16 @@ def quiet_seconds(replica: Replica, waiters: set[Waiter], has_counters: bool, no
     if sum(waiter.look(now) for waiter in waiters):
         replica.moved_at = now
     # Without counters, a long answer that is not streamed looks just like a stall.
-    since = [waiter.quiet_since for waiter in waiters if has_counters or waiter.has_flowed]
+    since = [waiter.quiet_since for waiter in waiters if has_counters or waiter.is_streamed]
     return now - max(replica.moved_at, min(since)) if since else 0.0
 
 
-async def send_away(waiters: set[Waiter], quiet: float, may_give_up: bool) -> None:
+async def send_away(waiters: set[Waiter], quiet: float, is_sure: bool) -> None:
+    """Where it may only be slow, a request that is slow everywhere must get to finish somewhere."""
     for waiter in list(waiters):
         patience = MOVE_BEGUN_SECONDS if waiter.has_flowed else MOVE_WAITING_SECONDS
-        is_over = may_give_up and quiet >= GIVE_UP_SECONDS
+        if not (is_sure or waiter.has_flowed):
+            patience *= 4**waiter.earlier_failures
+        is_over = is_sure and quiet >= GIVE_UP_SECONDS
         if is_over or (quiet >= patience and await waiter.can_move()):
             waiter.leave()

@@ -16,8 +16,10 @@ CONNECT_SECONDS = 3.0
 # Firewalls drop idle connections without a word, and a request sent on one would hang.
 _IDLE_SECONDS = 30.0
 _MAX_HEAD_BYTES = 2**20
-# How a read of each length begins if it is exactly one chunk.
-_SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(2, 2048)}
+# How a read of each length begins if it is exactly one chunk, of an event and not a comment.
+_OPENINGS = {
+    len(b"%x" % size) + size + 4: (b"%x\r\nd" % size, b"%x\r\ne" % size) for size in range(2, 2048)
+}
 
 
 class Head:
@@ -94,8 +96,8 @@ class UpstreamConnection(asyncio.Protocol):
         # A token is nearly always one read, which is one chunk of whole events. It needs no parser.
         if (
             self._lane
-            and (size_line := _SIZE_LINES.get(len(data)))
-            and data.startswith(size_line)
+            and (openings := _OPENINGS.get(len(data)))
+            and data.startswith(openings)
             and data.endswith(b"\n\n\r\n")
             and data.find(ERROR_EVENT) < 0
             and data.find(ABORTED) < 0

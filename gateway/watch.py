@@ -97,7 +97,7 @@ class Watcher:
                 quiet = stalls.quiet_seconds(
                     backend.replica, backend.waiters, True, time.monotonic()
                 )
-                await stalls.send_away(backend.waiters, quiet, may_give_up=True)
+                await stalls.send_away(backend.waiters, quiet, is_sure=True)
             backend.pool.prune()
             if backend.problem or urgent:
                 await asyncio.sleep(_RECHECK_SECONDS)
@@ -125,7 +125,7 @@ class Watcher:
         self._fleet.mark_stalled(backend, replica.is_stalled)
         if not replica.is_stalled:
             return
-        await stalls.send_away(backend.waiters, quiet, may_give_up=has_counters)
+        await stalls.send_away(backend.waiters, quiet, is_sure=has_counters)
         is_left_out = not any(replica in model.serving for model in self._fleet.models.values())
         # Left without requests, it could never show that it has recovered.
         if is_left_out and not replica.owned and await backend.passes_trial(_TIMEOUT_SECONDS):

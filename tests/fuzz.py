@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
     from warmgate.engine.config.config_file import load_config
     from warmgate.engine.config.typed_yaml import FileError
     from warmgate.gateway.errors import Refusal
-    from warmgate.gateway.events import EventSplitter
+    from warmgate.gateway.events import EventSplitter, are_comments, is_cut_short
     from warmgate.gateway.headers import tolerate
     from warmgate.gateway.resume.resumption import Resumption
     from warmgate.gateway.resume.shapes import CannotResume
@@ -45,6 +45,8 @@ def answer(data):
 def events(data):
     splitter = EventSplitter()
     assert b"".join(map(splitter.feed, pieces(data))) + splitter.rest() == data
+    is_cut_short(splitter.rest())
+    assert not (are_comments(data) and re.search(rb"[\r\n]data", b"\n" + data))
 
 
 def head(data):

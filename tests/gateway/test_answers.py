@@ -102,6 +102,16 @@ async def test_a_death_mid_stream_ends_in_an_error_event(gateway, engine, head, 
     assert (await gateway.post()).body.startswith(event("a") + b'data: {"error":')
 
 
+@pytest.mark.parametrize("rest", [b"da", b"data: ", b'data: {"id', b"data: [DO"])
+async def test_a_clean_end_within_an_event_is_no_end(gateway, engine, rest):
+    @engine.answers
+    async def stop_short(seen):
+        seen.send(STREAM_HEAD + chunk(event("a") + rest) + END)
+
+    reply = await gateway.post(chat(stream=True, n=2))
+    assert reply.body.startswith(event("a") + b'data: {"error":')
+
+
 async def test_the_error_event_is_in_each_apis_own_shape(gateway, engine):
     @engine.answers
     async def die(seen):

@@ -59,7 +59,9 @@ async def test_a_clients_key_does_not_open_the_peer_route(rig, engine, env):
 async def test_keys_in_a_file_are_rotated_without_a_restart(rig, engine, tmp_path, caplog):
     file = tmp_path / "keys"
     file.write_bytes(b"\xef\xbb\xbfold\r\n# a comment\r\n")
-    gateway = await rig.gateway(engine, env={"WARMGATE_API_KEYS_FILE": str(file)})
+    gateway = await rig.gateway(
+        engine, env={"WARMGATE_API_KEYS_FILE": str(file), "WARMGATE_CLUSTER_TOKEN": "ours"}
+    )
 
     async def opens(key):
         return (await gateway.post(headers=bearer(key))).status == 200
@@ -68,9 +70,9 @@ async def test_keys_in_a_file_are_rotated_without_a_restart(rig, engine, tmp_pat
         return not await opens(key)
 
     assert await opens("old") and not await opens("# a comment")
-    file.write_text("new\n")
+    file.write_text("new\nours\n")
     await until(lambda: opens("new"))
-    assert not await opens("old")
+    assert not await opens("old") and not await opens("ours")
     file.unlink()
     await until(lambda: "stay valid" in caplog.text)
     assert await opens("new")

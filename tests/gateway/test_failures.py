@@ -101,6 +101,19 @@ async def test_two_broken_connections_to_a_living_engine_get_no_request_banned(
     assert (await gateway.post()).ok
 
 
+async def test_engines_that_are_told_to_end_get_no_request_banned(rig):
+    engines = [await rig.upstream() for _ in range(3)]
+    gateway = await rig.gateway(*engines, policy="tests.gateway.test_failures:First")
+    for engine in engines[:2]:
+
+        async def abort(seen, engine=engine):
+            engine.health = 503
+            seen.send(whole(ABORTED))
+
+        engine.answer = abort
+    assert (await gateway.post()).ok and all(engine.seen for engine in engines)
+
+
 class First:
     def choose(self, request, candidates):
         return candidates[0]
@@ -218,16 +231,14 @@ async def test_a_healthy_replica_without_progress_is_left_by_all_until_it_moves(
         await until(lambda gateway=gateway: gateway.metric("replica_up", replica=stuck.id))
 
 
-@pytest.mark.parametrize(
-    "case", ["counters move", "another stream flows", "slow reader", "blind", "blind, opened"]
-)
+@pytest.mark.parametrize("case", ["counters move", "another stream flows", "slow reader", "blind"])
 async def test_a_slow_replica_is_left_alone(rig, impatient, case):
-    slow = await rig.upstream(metrics=None if case.startswith("blind") else STILL)
+    slow = await rig.upstream(metrics=None if case == "blind" else STILL)
     gateway = await rig.gateway(slow, await rig.upstream(), policy="round-robin")
     slow.holds()
     opening = asyncio.ensure_future(gateway.open())
     [seen] = await until(lambda: slow.seen)
-    if case in ("slow reader", "another stream flows", "blind, opened"):
+    if case in ("slow reader", "another stream flows"):
         seen.send(STREAM_HEAD + chunk(event("x" * 60_000)) * (400 if case == "slow reader" else 1))
         await opening
     if case == "another stream flows":
@@ -246,6 +257,23 @@ async def test_a_slow_replica_is_left_alone(rig, impatient, case):
     opening.cancel()
     if case == "another stream flows":
         waiting.cancel()
+
+
+@pytest.mark.parametrize("metrics", [STILL, None])
+async def test_comments_are_no_progress_and_no_answer(rig, impatient, metrics):
+    stuck, good = await rig.upstream(metrics=metrics), await rig.upstream()
+    gateway = await rig.gateway(stuck, good, policy="round-robin")
+    stuck.holds()
+
+    @good.answers
+    async def stream(seen):
+        seen.send(STREAM_HEAD + chunk(DONE) + END)
+
+    request = gateway.later(chat(stream=True, n=2))
+    [seen] = await until(lambda: stuck.seen)
+    seen.send(STREAM_HEAD)
+    await until(lambda: seen.hung_up or seen.send(chunk(b": keep-alive\n\n")))
+    assert (await request).body.replace(b": keep-alive\n\n", b"") == DONE
 
 
 async def test_requests_wait_for_a_model_that_sleeps_and_probes_wake_nothing(rig, engine):
