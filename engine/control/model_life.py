@@ -21,6 +21,7 @@ class ModelLife:
         self.is_replacing = note.is_replacing  # a replica has been taken away on purpose
         self.is_removed = False
         self.why_refused = note.why_refused
+        self.discarded = ""  # the replica that `why_refused` names
         self.progress = ""  # what a roll waits for
         self._refused = note.refused
         self._retry_at = float("inf")
@@ -68,7 +69,7 @@ class ModelLife:
         self._retry_at = time.monotonic() + _RETRY_SECONDS if for_now else float("inf")
 
     def try_again(self) -> None:
-        self._refused, self.why_refused = None, ""
+        self._refused, self.why_refused, self.discarded = None, "", ""
 
     def review(self, replicas: Sequence[ReplicaLife]) -> None:
         # Trying again would retire a replica of the good version that is still starting.
@@ -87,6 +88,7 @@ class ModelLife:
         if any(replica.has_served for replica in new):
             self.good = self.target  # from here on, a failure is a replica's and not the version's
         elif self.can_go_back and (broken := [replica for replica in new if replica.is_broken]):
+            self.discarded = broken[0].id
             self.stop_roll(f"{broken[0].id} did not start. {broken[0].last_failure}", for_now=False)
         if new == list(replicas) and all(replica.state == "ready" for replica in replicas):
             self.is_replacing = False

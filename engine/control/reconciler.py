@@ -63,7 +63,7 @@ class Reconciler:
                     model.is_replacing |= member.is_old
                     self.replicas[member.id].retire()
             for _ in range(step.start):
-                life = ReplicaLife(self._new_id(model.wanted), model.target, self._around)
+                life = ReplicaLife(self._new_id(model), model.target, self._around)
                 self.replicas[life.id] = life
 
     def _member(self, model: ModelLife, replica: ReplicaLife) -> Member:
@@ -112,7 +112,9 @@ class Reconciler:
             model.stop_roll(blocked.reason, for_now=True)
         return []
 
-    def _new_id(self, spec: ModelSpec) -> str:
-        stem = re.sub(r"[^A-Za-z0-9._-]+", "-", spec.name.rstrip("/").rpartition("/")[2])[:60]
+    def _new_id(self, model: ModelLife) -> str:
+        """The lowest that is free. One that stopped a roll keeps its id, and so its log."""
+        name = model.wanted.name.rstrip("/").rpartition("/")[2]
+        stem = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[:60]
         ids = (f"{stem.strip('-.') or 'model'}-{number}" for number in itertools.count())
-        return next(id for id in ids if id not in self.replicas)
+        return next(id for id in ids if id not in self.replicas and id != model.discarded)

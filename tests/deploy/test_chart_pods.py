@@ -140,7 +140,8 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
 
 
 def test_under_the_autoscaler_a_gateway_restarts_itself_and_still_ends(helm, kubernetes):
-    objects = with_pods(helm.render(example("two-nodes"), {"autoscaling": {"enabled": True}}))
+    growing = {"autoscaling": {"enabled": True}, "workers": {"gpu": {"maxReplicas": 4}}}
+    objects = with_pods(helm.render(example("two-nodes"), growing))
     head = one(objects, "Pod", "llm-headgroup-0")
     assert head["spec"]["restartPolicy"] == "Never"
     del head["spec"]["containers"][0]  # Ray has no part in this
