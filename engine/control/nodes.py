@@ -24,6 +24,7 @@ _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
 _START_SECONDS = 60.0
 _REST_SECONDS = 20.0
+_LATECOMER_SECONDS = 15.0
 _DEAD_NODES_KEPT = 8
 _DRAINED = "it is drained, until `warmgate drain {} --undo`"
 _ROUNDING = 20  # Ray may cut a ten-thousandth off each figure
@@ -146,6 +147,7 @@ class Nodes:
         self._compare_software = compare_software
         self._gateway_for = gateway_for
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._first_report_at = math.inf
 
     async def refresh(self) -> None:
         listed = await ray_calls.list_nodes()
@@ -183,8 +185,11 @@ class Nodes:
 
     def know(self, spec: ModelSpec) -> bool:
         """Whether every working node has said if it could run this version."""
-        working = (node for node in self.by_name.values() if not node.problem)
-        return all(any(map(spec.runs_like, node.asked)) for node in working)
+        nodes = [node for node in self.by_name.values() if node.ray.alive and not node.trouble]
+        # Without a wait for the others, the quickest node would get every replica.
+        if not 0 <= time.monotonic() - self._first_report_at < _LATECOMER_SECONDS:
+            nodes = [node for node in nodes if node.report]
+        return all(any(map(spec.runs_like, node.asked)) for node in nodes)
 
     def close(self) -> None:
         for task in self._tasks.values():
@@ -245,3 +250,4 @@ class Nodes:
         answer = await ray_calls.result(node.actor.poll.remote(to_json(question)), seconds)
         node.report, node.asked = msgspec.json.decode(answer, type=NodeReport), specs
         node.trouble = ""
+        self._first_report_at = min(self._first_report_at, time.monotonic())
