@@ -34,8 +34,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
     # With `-n 2`, two halves of the same length. Real engines stay in one, to save memory.
     for item in items:
-        is_heavy = {"real_vllm", "deploy", "gateway", "test_install.py"} & set(item.path.parts)
-        item.add_marker(pytest.mark.xdist_group("engines" if is_heavy else "others"))
+        half = "cluster" if item.path.parent.name == "cluster" else "others"
+        item.add_marker(pytest.mark.xdist_group(half))
 
 
 @pytest.fixture(autouse=True, scope="session")

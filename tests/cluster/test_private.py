@@ -165,7 +165,9 @@ def test_a_ray_that_the_user_runs_is_left_alone(launch, network):
     check_theirs()
 
 
-@pytest.mark.parametrize("engine", ["sim", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize(
+    "engine", ["sim", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.thorough])]
+)
 def test_it_is_closed_to_other_machines_and_contacts_none(launch, network, engine, request):
     require_program("strace")
     model = request.getfixturevalue("chat_model") if engine == "vllm" else "m"

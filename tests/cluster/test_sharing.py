@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.gateways import chat
 from tests.support.ray_cluster import given_to
+from tests.support.waiting import thorough
 
 pytestmark = pytest.mark.slow
 
@@ -46,16 +47,16 @@ def test_two_models_on_one_card(cluster):
     assert cluster.reserved() == [[{"GPU": 0.95}]]
 
 
-def test_shares_on_two_cards(cluster, launch):
+@pytest.mark.parametrize("shares", [(0.4, 0.4, 0.6, 0.6), thorough((0.4, 0.4, 0.3, 0.3, 0.3, 0.3))])
+def test_shares_on_two_cards(cluster, launch, shares):
     cluster.add(gpus=2)
-    for shares in ((0.4, 0.4, 0.6, 0.6), (0.4, 0.4, 0.3, 0.3, 0.3, 0.3)):
-        plan = json.loads(cluster.run("plan", "-c", launch.file(*models(*shares)), "--json").stdout)
-        served = cluster.serve(*models(*shares))
-        served.until_ready(len(shares))
-        got = [given_to(r["parts"][0])[1]["CUDA_VISIBLE_DEVICES"] for r in served.replicas()]
-        assert got == [str(replica["parts"][0]["cards"][0]) for replica in plan["replicas"]]
-        assert free_gpus(cluster) == 0
-        assert served.ask("down").returncode == 0
+    plan = json.loads(cluster.run("plan", "-c", launch.file(*models(*shares)), "--json").stdout)
+    served = cluster.serve(*models(*shares))
+    served.until_ready(len(shares))
+    got = [given_to(r["parts"][0])[1]["CUDA_VISIBLE_DEVICES"] for r in served.replicas()]
+    assert got == [str(replica["parts"][0]["cards"][0]) for replica in plan["replicas"]]
+    assert free_gpus(cluster) == 0
+    assert served.ask("down").returncode == 0
 
     assert cluster.run("plan", "-c", launch.file(*models(0.6, 0.6, 0.6))).returncode == 1
     served = cluster.serve(*models(0.6, 0.6, 0.6))

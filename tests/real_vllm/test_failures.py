@@ -10,6 +10,7 @@ def test_a_flag_that_vllm_rejects(launch, chat_model):
     assert "Traceback" not in failing.output
 
 
+@pytest.mark.thorough
 def test_a_setting_that_the_model_rules_out(launch, chat_model):
     failing = launch.serve(chat_model, "--", "--max-model-len", "9000")
     assert failing.process.wait(200) == 1

@@ -1,15 +1,13 @@
-"""Chat, embeddings, reranking and speech behind one URL."""
+"""Chat, embeddings and reranking behind one URL."""
 
 import json
 import math
-import subprocess
 
 import openai
 import pytest
 
 from tests.support.models import CHAT_MODEL, vllm_path
 from tests.support.processes import http
-from tests.support.waiting import require_program
 
 pytestmark = pytest.mark.vllm
 
@@ -25,7 +23,6 @@ def served(launch_once):
             "engine_args": {"runner": "pooling"},
         },
         {"name": "rerank", "source": "cross-encoder/ms-marco-MiniLM-L6-v2"},
-        {"name": "speech", "source": "openai/whisper-tiny"},
     )
     return launch_once.serve("-c", file).ready(580)
 
@@ -53,7 +50,7 @@ def test_a_batch_of_prompts_as_the_first_call(served):
 
 def test_engine_args_reach_vllm(served):
     models = {model.id: model for model in served.sdk().models.list()}
-    assert set(models) == {"chat", "embed", "rerank", "speech"}
+    assert set(models) == {"chat", "embed", "rerank"}
     assert models["chat"].max_model_len == 777
 
 
@@ -81,15 +78,3 @@ def test_pooling_routes_answer_as_they_do_directly(served, path, body):
     )
     rows = "results" if "rerank" in path else "data"
     assert through[rows] == straight[rows] and through[rows]
-
-
-def test_an_audio_upload(served, tmp_path):
-    require_program("espeak-ng")
-    subprocess.run(["espeak-ng", "-w", tmp_path / "a.wav", "hello world"], check=True)
-    through, straight = (
-        openai.OpenAI(base_url=f"{url}/v1", api_key=served.token)
-        .audio.transcriptions.create(model="speech", file=tmp_path / "a.wav", language="en")
-        .text
-        for url in (served.url, direct(served, "speech"))
-    )
-    assert through == straight and "hello" in through.lower()

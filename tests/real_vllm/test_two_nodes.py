@@ -13,7 +13,12 @@ from tests.support.waiting import thorough
 
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
-SHAPES = [(GPT2, 2, 1), thorough(CHAT_MODEL, 1, 2), thorough(GPT2, 2, 2)]
+CASES = [
+    (GPT2, 2, 1, "undisturbed"),
+    thorough(GPT2, 2, 1, "rank 1 killed"),
+    thorough(CHAT_MODEL, 1, 2, "undisturbed"),
+    thorough(GPT2, 2, 2, "undisturbed"),
+]
 REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
 
 
@@ -29,8 +34,8 @@ def single_process(launch_once):
     return text_of
 
 
-@pytest.mark.parametrize(("source", "tensor", "pipeline"), SHAPES)
-def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor, pipeline):
+@pytest.mark.parametrize(("source", "tensor", "pipeline", "fate"), CASES)
+def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor, pipeline, fate):
     expected = single_process(source)
     for _ in range(2):
         cluster.add(
@@ -57,7 +62,7 @@ def test_both_nodes_serve_the_same_text(cluster, single_process, source, tensor,
             assert answer["choices"][0]["text"] == expected
 
     assert_both_serve()
-    if pipeline == 1:  # the quickest to start again
+    if fate == "rank 1 killed":
         os.kill(replica["parts"][1]["pid"], signal.SIGKILL)
         [again] = served.wait(lambda: served.replicas(state="ready", restarts=1), 450)
         assert "rank 1" in again["last_failure"]
