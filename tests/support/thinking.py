@@ -26,7 +26,7 @@ You are a helpful assistant{{ '.' if 'Think' in messages[-1].content else '</thi
 """
 
 
-def thinking_model(folder):
+def thinking_model(folder, template=_TEMPLATE):
     """SmolLM2 with a tokenizer that calls its colon `</think>`. So it reasons up to its first."""
     source = Path(huggingface_hub.hf_hub_download(downloaded(CHAT_MODEL), "config.json")).parent
     folder.mkdir()
@@ -42,7 +42,7 @@ def thinking_model(folder):
         vocabulary[text] = token["id"]
     added.sort(key=lambda token: token["id"])
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     config |= {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
