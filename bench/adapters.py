@@ -111,8 +111,9 @@ async def main(requests: int) -> None:
     for skew, clients in CASES:
         weights = [rank**-skew for rank in range(1, ADAPTERS + 1)]
         asked = random.Random(0).choices(range(ADAPTERS), weights, k=requests)
-        ours = await count_loads("prefix", asked, clients)
-        other = await count_loads("round-robin", asked, clients)
+        ours, other = await asyncio.gather(
+            *(count_loads(policy, asked, clients) for policy in ("prefix", "round-robin"))
+        )
         found = {
             "prefix": ours,
             "round-robin": other,

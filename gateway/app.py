@@ -135,10 +135,15 @@ class Gateway:
         try:
             client.begin_request(http)
             if route:
-                writer = Writer(http, client, http.keep_alive and not self.own_routes.draining)
-                response = await self.pipeline.serve(
-                    request := Request(http, route, settings, writer, client.body)
+                if not client.transport:
+                    raise ConnectionResetError
+                keep_alive = http.keep_alive and not self.own_routes.draining
+                writer = Writer(client, client.transport, http.version, keep_alive)
+                id, now = headers.request_id(http), time.monotonic()
+                request = Request(
+                    http, route, settings, writer, client.body, id=id, started=now, path=route.path
                 )
+                response = await self.pipeline.serve(request)
             else:
                 response = await self.own_routes.answer(http, path)
         except Refusal as refusal:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from ...routing.balance.replica import Replica
 from ...routing.balance.router import Router
-from ...routing.cache.prompt import Prompt
 from ...routing.protocol.table import Waits
 from ...routing.schedule import ticket as scheduled
 from ...routing.schedule.scheduler import Scheduler
@@ -26,17 +25,14 @@ _OVER_LIMIT = {
 }
 
 
-class Ticket(scheduled.Ticket):
+class Ticket(scheduled.Ticket, kw_only=True):
     """A request's claim on a replica. Whoever made it must `release` it, however it ends."""
 
+    model: Model
     tried: tuple[Replica, ...] = ()  # these have failed it
     full: tuple[Replica, ...] = ()  # these have said that they are
     weights: str | None = None  # set once part of the answer has been sent
     fallbacks: tuple[str, ...] = ()  # models that take it over, until the answer begins
-
-    def __init__(self, model: Model, prompt: Prompt, streamed: bool, since: float) -> None:
-        super().__init__(model.base, prompt, streamed, model.policy, since)
-        self.model = model
 
 
 class Queues:

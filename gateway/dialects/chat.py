@@ -1,9 +1,10 @@
 """Chat, completions and every other route in OpenAI's older style. The other APIs vary this."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from ...routing.cache.key import Api
 from ...routing.retry import End
@@ -15,7 +16,7 @@ _COUNT = re.compile(rb'"(\w+_tokens)": ?(\d{1,12})')
 USAGE_BYTES = 1024
 
 
-class Tokens(NamedTuple):
+class Tokens(Struct, frozen=True, gc=False):
     prompt: int
     cached: int  # of the prompt's
     completion: int
@@ -61,13 +62,15 @@ class Chat:
         return dict(_COUNT.findall(data, at, at + USAGE_BYTES)) if at >= 0 else {}
 
     def tokens(self, counts: dict[bytes, bytes]) -> Tokens | None:
-        prompt = sum([int(counts.get(name, 0)) for name in self.prompt_counts])
-        reply = int(counts.get(self.reply_count, 0))
+        prompt, reply = 0, int(counts.get(self.reply_count, 0))
+        for name in self.prompt_counts:
+            prompt += int(counts.get(name, 0))
         # Some servers give only a total for reranking.
         prompt = prompt or max(0, int(counts.get(b"total_tokens", 0)) - reply)
         if not (prompt or reply):
             return None
-        return Tokens(prompt, min(prompt, int(counts.get(self.cached_count, 0))), reply)
+        cached = counts.get(self.cached_count)
+        return Tokens(prompt, min(prompt, int(cached)) if cached else 0, reply)
 
     def error_body(self, error: Json) -> Json:
         return {"error": error}

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from ..dialects.chat import Tokens
 from .record import Record
 
 _BACKLOG = 20_000
@@ -29,6 +30,7 @@ class AccessLog(QueueListener):
         self.path, self.warnings = path, self.warnings if path else ()
 
     def note(self, record: Record, client: str | None, now: float) -> None:
+        tokens = record.tokens or Tokens(0, 0, 0)
         first_byte = round(record.first_byte - record.started, 6) if record.first_byte else None
         line = {
             "time": datetime.now(UTC),
@@ -43,9 +45,9 @@ class AccessLog(QueueListener):
             "status": record.status or None,
             "outcome": record.outcome,
             "request_bytes": record.body_bytes,
-            "prompt_tokens": record.prompt_tokens,
-            "cached_tokens": record.cached_tokens,
-            "completion_tokens": record.completion_tokens,
+            "prompt_tokens": tokens.prompt,
+            "cached_tokens": tokens.cached,
+            "completion_tokens": tokens.completion,
             "tokens_estimated": record.is_estimate,
             "retries": record.retries,
             "queue_seconds": round(record.queued, 6),

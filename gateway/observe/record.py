@@ -2,6 +2,10 @@
 
 from enum import StrEnum
 
+from msgspec import Struct
+
+from ..dialects.chat import Tokens
+
 
 class Fallback(StrEnum):
     """Why a request left a model for its route's fallback."""
@@ -12,19 +16,25 @@ class Fallback(StrEnum):
     TOO_LONG = "too_long"
 
 
-class Record:
+class Record(Struct, kw_only=True, eq=False):
     id: str
     started: float
     # Only names that we chose or that an engine reported: never a client's own text.
-    path = model = replica = waited_for = ""
-    tenant_name = ""  # empty without tenants, and without a valid key
-    model_route = ""  # the route of the file that led to `model`
+    path: str = ""
+    model: str = ""
+    replica: str = ""
+    waited_for: str = ""
+    tenant_name: str = ""  # empty without tenants, and without a valid key
+    model_route: str = ""  # the route of the file that led to `model`
     passed_over: tuple[tuple[str, Fallback], ...] = ()  # the models before it
-    outcome = "abandoned"
-    status = body_bytes = retries = 0
-    prompt_tokens = cached_tokens = completion_tokens = 0
-    is_counted = is_estimate = False  # those three
-    queued = first_byte = 0.0
+    outcome: str = "abandoned"
+    status: int = 0
+    body_bytes: int = 0
+    retries: int = 0
+    tokens: Tokens | None = None  # if they were counted
+    is_estimate: bool = False
+    queued: float = 0.0
+    first_byte: float = 0.0
 
 
 _OUTCOMES = {401: "unauthorized", 429: "overloaded", 502: "broken", 503: "unavailable"}

@@ -28,7 +28,7 @@ class UsageCounter:
         text = "Tokens of requests that ended. Those that were cached are part of the prompt's."
         family = CounterMetricFamily("warmgate_tokens", text, labels=["tenant", "model", "kind"])
         for names, totals in self._tokens.items():
-            for kind, total in zip(Tokens._fields, totals, strict=True):
+            for kind, total in zip(Tokens.__struct_fields__, totals, strict=True):
                 family.add_metric([*names, kind], total)
         yield family
         ledger = self._ledger

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 import orjson
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...routing.health import Failed, Verdict, judge
 from ...routing.retry import End
@@ -58,19 +58,15 @@ class Result(Struct, gc=False):
         return self.error is not None and self.error.is_of_adapter
 
 
-class Attempt:
-    is_suspect = False
+class Attempt(Struct, eq=False):
+    _request: Request
+    _ticket: Ticket
+    _endpoint: Endpoint
+    _can_move: CanMove
+    quiet_since: float = field(default_factory=clock.awake)
+    is_suspect: bool = False
     _relay: Relay | None = None
-    _polled_writes = 0
-
-    def __init__(
-        self, request: Request, ticket: Ticket, endpoint: Endpoint, can_move: CanMove
-    ) -> None:
-        self.quiet_since = clock.awake()
-        self._request = request
-        self._ticket = ticket
-        self._endpoint = endpoint
-        self._can_move = can_move
+    _polled_writes: int = 0
 
     async def run(self, on_output: Callable[[], None]) -> Result:
         request, endpoint = self._request, self._endpoint
@@ -132,13 +128,15 @@ class Attempt:
         self, result: Result, delivery: Delivery, on_output: Callable[[], None]
     ) -> None:
         request, writer, own = self._request, self._request.writer, self._own_headers()
-        path, body, more_headers, splice = delivery
-        request_head = self._head(path, more_headers, sum(map(len, body)))
+        body, splice = delivery.body, delivery.splice
+        request_head = self._head(delivery.path, delivery.headers, sum(map(len, body)))
         reused, writes_before = self._endpoint.pool.take(), writer.writes
         dialect, may_fall_back = request.route.dialect, bool(self._ticket.fallbacks)
         may_fall_back &= not writer.status
         while connection := reused or await self._connect():
-            self._relay = relay = Relay(writer, dialect, own, on_output, splice, may_fall_back)
+            self._relay = relay = Relay(
+                writer, writer.client.answer, dialect, own, on_output, splice, may_fall_back
+            )
             sent_at = time.monotonic()
             result.end = await relay.start(connection, [request_head, *body])
             if result.end is End.ANSWERED:
@@ -154,9 +152,11 @@ class Attempt:
         result.has_output = relay.first_output > 0
         if result.end is End.ANSWERED and writer.status < 400:
             told = writer.meter.tokens if writer.meter else request.route.dialect.usage(writer.tail)
-            prompt, cached, reply_tokens = told or (0, 0, 0)
-            reply_tokens = reply_tokens or writer.writes - writes_before
-            result.usage = Tokens(0 if splice else prompt, cached, reply_tokens)
+            if splice or not (told and told.completion):
+                told = told or Tokens(0, 0, 0)
+                reply_tokens = told.completion or writer.writes - writes_before
+                told = Tokens(0 if splice else told.prompt, told.cached, reply_tokens)
+            result.usage = told
         elif result.end is End.ERROR and head and relay.error is not None:
             result.error = HeldError(head, own, relay.error, writer.writes)
             if not result.has_output:

@@ -3,25 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import astuple
+
 from ..dialects.chat import Tokens
 from ..routes import Route
 from .state import Request
 
 # The other routes give usage without being asked, or cannot be asked in JSON.
 _MUST_BE_ASKED = ("/v1/chat/completions", "/v1/completions")
+_WITH_USAGE = {"include_usage": True}
 _BYTES_PER_TOKEN = 4.0
 
 
 def usage_changes(route: Route, fields: Mapping[str, Any]) -> dict[str, object]:
     """What makes a stream end with its usage, where the client has not asked for that."""
-    options = fields.get("stream_options") or {}
-    if not (route.path in _MUST_BE_ASKED and fields.get("stream") and isinstance(options, dict)):
+    if not (fields.get("stream") and route.path in _MUST_BE_ASKED):
         return {}
-    if is_true(options.get("include_usage")):
+    if not (options := fields.get("stream_options")):
+        return {"stream_options": _WITH_USAGE}
+    if not isinstance(options, dict) or is_true(options.get("include_usage")):
         return {}
     # Alone this option does nothing. With ours, it would put usage in every event.
     kept = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
-    return {"stream_options": kept | {"include_usage": True}}
+    return {"stream_options": kept | _WITH_USAGE}
 
 
 def is_true(value: object) -> bool:
@@ -29,21 +33,21 @@ def is_true(value: object) -> bool:
     return str(value).lower() in ("true", "1", "1.0", "yes", "on", "t", "y")
 
 
-def count(request: Request) -> tuple[Tokens, bool] | None:
+def count(request: Request) -> tuple[Tokens | None, bool]:
     """With whether they are an estimate. None if no engine has worked on an answer.
 
     Only what has reached the client's writer counts, so attempts that failed add nothing.
     """
     meter, writer, ticket, route = request.meter, request.writer, request.ticket, request.route
     if not (meter and ticket and route.computes):
-        return None
+        return None, False
     told, is_whole = meter.tokens, request.outcome == "ok"
     if told and (is_whole or not writer.is_stream or route.dialect.last_event.search(writer.tail)):
         return told, False
     has_begun = request.first_byte and writer.status < 400
     if not (told or is_whole or has_begun or (request.outcome == "abandoned" and ticket.flight)):
-        return None
-    prompt, cached, completion = told or (0, 0, 0)
+        return None, False
+    prompt, cached, completion = astuple(told) if told else (0, 0, 0)
     if not (prompt or route.upload):
         serving = ticket.model.serving
         per_token = serving[0].scale.bytes_per_token if serving else _BYTES_PER_TOKEN

@@ -8,7 +8,6 @@ from ...routing.retry import FAULTS, End
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Ticket
 from ..cluster.quotas import Quotas
-from ..dialects.chat import Tokens
 from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
 from ..observe.usage import UsageCounter
@@ -35,18 +34,17 @@ class Finisher:
         """Credits the endpoint with what it has computed. Returns the retries that this took."""
         endpoint, prompt, reply_bytes = result.endpoint, ticket.prompt, 0
         if result.usage and ticket.flight:
-            prompt_tokens, cached_tokens, reply_tokens = result.usage
-            scale = endpoint.replica.scale
-            if prompt.hashes[-1:] in self._catalog.unanswered:
-                self._catalog.unanswered.remove(prompt.hashes[-1:])
+            usage, scale = result.usage, endpoint.replica.scale
+            if (unanswered := self._catalog.unanswered) and prompt.hashes[-1:] in unanswered:
+                unanswered.remove(prompt.hashes[-1:])
             if request.route.computes:
                 endpoint.note_answer(time.monotonic())
             endpoint.routed_bytes += prompt.size
             endpoint.predicted_bytes += prompt.size_of(ticket.flight.cached)
-            if prompt_tokens and prompt.is_text:
-                scale.learn(prompt.size, prompt_tokens)
-                ticket.flight.note_found(cached_tokens / prompt_tokens)
-            reply_bytes = int(reply_tokens * scale.bytes_per_token) or 1
+            if usage.prompt and prompt.is_text:
+                scale.learn(prompt.size, usage.prompt)
+                ticket.flight.note_found(usage.cached / usage.prompt)
+            reply_bytes = int(usage.completion * scale.bytes_per_token) or 1
         elif result.is_adapters_fault:
             pass
         elif result.end in FAULTS:
@@ -70,14 +68,14 @@ class Finisher:
     def finish(self, request: Request) -> None:
         if request.ticket:
             self._admission.release(request.ticket, 0)
+        tokens = request.tokens
         if request.permit:
-            self._quotas.settle(request.permit, request.prompt_tokens + request.completion_tokens)
+            self._quotas.settle(request.permit, tokens.prompt + tokens.completion if tokens else 0)
         request.hold.release()
         request.original = None
         if request.draft:
             request.draft.hold.release()
-        if request.is_counted:
-            tokens = Tokens(request.prompt_tokens, request.cached_tokens, request.completion_tokens)
+        if tokens:
             self._usage.add(request.tenant.name, request.model, tokens, request.is_estimate)
         request.body.clear()  # an exception's traceback may keep the request for a while
         self._metrics.note(request, now := time.monotonic())

@@ -21,8 +21,9 @@ from ..dialects.responses import Responses
 from ..errors import Refusal, unavailable
 from ..observe.record import Fallback, outcome_of_answer, outcome_of_refusal
 from ..server.buffers import KEPT
-from ..server.connection import Written, internal_error
+from ..server.connection import Written
 from ..server.keys import Keys
+from ..server.refusals import internal_error
 from ..stream.keep_alive import KeepAlive
 from ..stream.meter import Meter
 from ..stream.resume.resumption import Resumption
@@ -108,7 +109,7 @@ class Pipeline:
             self.keep_alive.discard(writer)
             request.status = writer.status or request.status
             if request.meter:
-                self._count(request)
+                request.tokens, request.is_estimate = count(request)
             self.finisher.finish(request)
         return _written(writer)
 
@@ -246,11 +247,6 @@ class Pipeline:
         if decision.step is Step.GIVE_UP:
             raise replica_failed(request, decision.why)
         return False
-
-    def _count(self, request: Request) -> None:
-        if counted := count(request):
-            request.is_counted, (tokens, request.is_estimate) = True, counted
-            request.prompt_tokens, request.cached_tokens, request.completion_tokens = tokens
 
     def _fail(self, request: Request, refusal: Refusal) -> web.StreamResponse:
         writer = request.writer

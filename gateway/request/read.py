@@ -11,7 +11,7 @@ from .. import clock
 from ..errors import Refusal, over_limit
 from ..routes import Route
 from ..server.buffers import ARRIVING
-from ..server.connection import too_many_uploads, too_slow
+from ..server.refusals import too_many_uploads, too_slow
 from .large_bodies import LARGE_BODY_BYTES, LargeBodies
 from .state import Request
 from .summary import Summary, summarize, work_for

@@ -47,7 +47,9 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         prompt = prompt.for_tenant(tenant.name)
     if session := session_of(request.http.headers, summary.fields, tenant.name, model.name):
         prompt = replace(prompt, session=session)
-    ticket = Ticket(model, prompt, summary.streamed, time.monotonic())
+    ticket = Ticket(
+        model.base, prompt, summary.streamed, model.policy, time.monotonic(), model=model
+    )
     ticket.fallbacks = target.fallbacks
     ticket.tenant, ticket.weight = request.tenant_name, tenant.weight
     ticket.priority = _PRIORITIES[request.priority]

@@ -17,7 +17,6 @@ Changes = Mapping[str, object]
 
 _MOST_SCANNED_BYTES = 2**18  # more could hold up other clients
 _WHITESPACE = b" \t\r\n"
-_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -70,7 +69,10 @@ def rewrite_form(body: list[bytes], changes: Mapping[str, str], content_type: st
 
 
 def _encode(value: object) -> bytes:
-    return bytes(value) if type(value) is Raw else _COMPACT.encode(value).encode()
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeError:  # a lone surrogate
+        return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _stripped(pieces: list[bytes]) -> list[bytes]:

@@ -1,18 +1,15 @@
 """One request's state. Every phase reads it, and only the pipeline writes it."""
 
-import time
-
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...routing.protocol.table import GatewaySettings
-from ...routing.protocol.tenants import DEFAULT_TENANT, Priority
+from ...routing.protocol.tenants import DEFAULT_TENANT, Priority, Tenant
 from ...routing.retry import History
 from ..cluster.queues import Ticket
 from ..cluster.quotas import Permit
 from ..observe.record import Record
 from ..routes import Route
-from ..server import headers
 from ..server.buffers import Hold
 from ..stream.held_error import HeldError
 from ..stream.meter import Meter
@@ -34,38 +31,28 @@ class Draft(Struct):
 
 
 class Request(Record):
-    tenant = DEFAULT_TENANT
+    http: web.BaseRequest
+    route: Route
+    settings: GatewaySettings
+    writer: Writer
+    hold: Hold
+    body: list[bytes] = field(default_factory=list)  # emptied once it can no longer be sent again
+    tenant: Tenant = DEFAULT_TENANT
     priority: Priority = "normal"
     engine_priority: int | None = None  # None: the engine hears only what the client says
     permit: Permit | None = None  # of a tenant with limits
     ticket: Ticket | None = None
-    history = History()
+    history: History = History()
     digest: int | None = None  # of its body. Taken only while some body has strikes
-    is_suspect = False  # an engine has died while it had this body
+    is_suspect: bool = False  # an engine has died while it had this body
     original: list[bytes] | None = None  # the body as it came, while a fallback may need it
     resumption: Resumption | None = None
     meter: Meter | None = None  # while tokens are counted
     draft: Draft | None = None
     failed_at: Endpoint | None = None  # the last that failed it
-    sent_at = 0.0  # to that one
+    sent_at: float = 0.0  # to that one
     faults: tuple[Endpoint, ...] = ()  # living endpoints that failed it, and are not yet charged
     error: tuple[Endpoint, HeldError] | None = None  # the last, for when no replica does better
-
-    def __init__(
-        self,
-        http: web.BaseRequest,
-        route: Route,
-        settings: GatewaySettings,
-        writer: Writer,
-        hold: Hold,
-    ) -> None:
-        self.id, self.started, self.path = headers.request_id(http), time.monotonic(), route.path
-        self.http = http
-        self.route = route
-        self.settings = settings
-        self.writer = writer
-        self.hold = hold
-        self.body: list[bytes] = []  # emptied once it can no longer be sent again
 
     def start_afresh(self) -> None:
         """At another model, whose replicas have done nothing to it."""

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from .. import skim
 from ..errors import Refusal, no_stored_responses, over_limit, store_away
 from ..server.buffers import ARRIVING, STORING, Buffers, Hold
-from ..server.connection import too_many_uploads
+from ..server.refusals import too_many_uploads
 from ..store import conversations
 from ..store.backend import StoreError
 from ..store.conversations import MAX_BYTES, MAX_TURNS, encode, joined

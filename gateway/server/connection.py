@@ -6,22 +6,19 @@ import logging
 import socket
 import struct
 from collections.abc import Callable
-from http import HTTPStatus
 from typing import Any
 
-import orjson
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
-from ...routing.protocol.table import Limits
 from .. import clock
-from ..errors import Refusal, over_limit
+from ..errors import Refusal
 from .backlog import Backlog
 from .buffers import ANSWERS, CONNECTIONS, Account
 from .clients import LEAST_CONNECTION_BYTES, Clients
 from .headers import tolerate
+from .refusals import as_last_answer, headers_too_large, internal_error, too_many_uploads, too_slow
 
-log = logging.getLogger(__name__)
 # aiohttp's own messages quote the bytes that it could not parse, which may be a key or a prompt.
 _SILENT = logging.Logger("aiohttp.server", logging.CRITICAL + 1)
 
@@ -37,25 +34,6 @@ _GOOD_PIECE_BYTES = 2**15  # of a body. Less is no sign of life
 # After a refusal, so much is thrown away for a client that reads only when it has sent all.
 _LINGER_SECONDS, _LINGER_BYTES = 10, 2**28
 _RESET = struct.pack("ii", 1, 0)
-
-
-def too_slow(limits: Limits) -> Refusal:
-    what = "The request took too long to arrive"
-    return over_limit(408, what, "send_seconds", limits.send_seconds)
-
-
-def too_many_uploads(limits: Limits) -> Refusal:
-    what = "Too many bytes are being uploaded at once"
-    return over_limit(429, what, "buffered_bytes", limits.buffered_bytes)
-
-
-def internal_error(error: BaseException | None) -> Refusal:
-    log.error("A request failed in the gateway", exc_info=error)
-    return Refusal(500, "internal_error", "The gateway failed. Its log says why.")
-
-
-def headers_too_large(limits: Limits) -> Refusal:
-    return over_limit(431, "The URL and headers are too large", "header_bytes", limits.header_bytes)
 
 
 class Written(web.StreamResponse):
@@ -141,7 +119,7 @@ class ClientConnection(web.RequestHandler):
             return self.drop() if self._body_bytes > _LINGER_BYTES else None
         parsed, payload = self._request_count, self._payload
         in_head = payload.is_eof()
-        if in_head and not self._head_bytes:
+        if in_head and data and not self._head_bytes:
             data = tolerate(data)
             self._has_short_heads &= data.find(b"\r\n\r\n", 0, _SHORT_HEAD_BYTES) >= 0
         super().data_received(data)
@@ -170,6 +148,11 @@ class ClientConnection(web.RequestHandler):
                 return self._refuse(headers_too_large(self._limits))
         self._weigh_input()
 
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp calls this at each read of a body, and would run its parser for nothing."""
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
+
     def begin_request(self, request: web.BaseRequest) -> None:
         self.busy, self._limits = True, self.clients.limits()
         self.body.limit = self.answer.limit = self.transcript.limit = self._limits.buffered_bytes
@@ -195,6 +178,11 @@ class ClientConnection(web.RequestHandler):
     ) -> tuple[web.StreamResponse, bool]:
         """The next request waits until this answer has left, and nothing of either is kept."""
         content = request.content
+        is_done = type(resp) is Written and content.at_eof()
+        if is_done and not (self._backlog or self._messages or self._upgraded):
+            if self.transport:
+                self.clients.idle.restart(self)
+            return resp, False
         if is_unfinished := not content.is_eof():
             self._discard_input()
         if not content.at_eof() and not content.exception():
@@ -345,17 +333,10 @@ class ClientConnection(web.RequestHandler):
     def _refuse(self, refusal: Refusal) -> None:
         """Answers a request that aiohttp has not finished parsing."""
         self._on_refusal(refusal)
-        if (
-            self._request_in_progress or self._messages
-        ):  # it is pipelined, and the line is not free for an answer
-            self.force_close()
+        if self._request_in_progress or self._messages:
+            self.force_close()  # it is pipelined, and the line is not free for an answer
         elif self.transport:
-            body = orjson.dumps({"error": refusal.error})
-            self.transport.write(
-                b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
-                b"Connection: close\r\n\r\n%b"
-                % (refusal.status, HTTPStatus(refusal.status).phrase.encode(), len(body), body)
-            )
+            self.transport.write(as_last_answer(refusal))
             self._discard_input()
             self._linger()
             self._set_timer(2, self.force_close)

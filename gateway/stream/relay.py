@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from msgspec import Struct, field
+
 from ...routing.retry import End
 from ..dialects.chat import DONE, Chat
-from ..server.buffers import ANSWERS
+from ..server.buffers import ANSWERS, Hold
 from ..upstream.connection import Close, Head, UpstreamConnection
 from .events import EventSplitter, are_comments, each_event, is_cut_short, parse_object
 from .notes import NoteTaker, has_notes
@@ -24,40 +26,33 @@ HELD_ANSWER_BYTES = 4 * 2**20
 _ALWAYS_HELD_BYTES = 2**16
 
 
-class Relay:
+class Relay(Struct, eq=False):
+    _writer: Writer
+    _hold: Hold  # for what is held back of the answer
+    _dialect: Chat
+    _own_headers: bytes
+    _on_output: Callable[[], None]
+    _splice: Splice | Seam | None
+    _may_fall_back: bool = False
+    marks: tuple[bytes, ...] = ()
     head: Head | None = None
     close: Close | None = None  # if the connection ended before the answer
-    first_output = 0  # the writer's count of writes, once the prefill is seen to be done
+    first_output: int = 0  # the writer's count of writes, once the prefill is seen to be done
     error: bytes | None = None  # an error's body, or a stream from its error event on
     _events: EventSplitter | None = None
     _notes: NoteTaker | None = None
     _held: list[bytes] | None = None
-    _held_bytes = 0
+    _held_bytes: int = 0
+    _most_held: int = 0
+    _held_before: int = 0  # errors of earlier attempts
     _opening: bytes | None = None  # events that are held back with the head
     _upstream: UpstreamConnection | None = None
-
-    def __init__(
-        self,
-        writer: Writer,
-        dialect: Chat,
-        own_headers: bytes,
-        on_output: Callable[[], None],
-        splice: Splice | Seam | None,
-        may_fall_back: bool = False,
-    ) -> None:
-        self.marks = dialect.marks + writer.meter.marks if writer.meter else dialect.marks
-        self._writer = writer
-        self._dialect = dialect
-        self._own_headers = own_headers
-        self._on_output = on_output
-        self._splice = splice
-        self._may_fall_back = may_fall_back
-        self._hold = writer.client.answer
-        self._held_before = self._hold.size  # errors of earlier attempts
+    _done: asyncio.Future[End] = field(default_factory=asyncio.Future)
 
     def start(self, upstream: UpstreamConnection, request: list[bytes]) -> asyncio.Future[End]:
-        self._done: asyncio.Future[End] = asyncio.get_running_loop().create_future()
-        self._upstream = upstream
+        marks, meter = self._dialect.marks, self._writer.meter
+        self.marks = marks + meter.marks if meter else marks
+        self._upstream, self._held_before = upstream, self._hold.size
         self._writer.client.read_from(upstream.transport)
         upstream.send(request, self)
         return self._done
@@ -191,7 +186,7 @@ class Relay:
         """`end` is given with the last of them: ANSWERED if HTTP's framing says that it is."""
         if self.error is not None:
             data, self.error = b"", self.error + data
-        elif any(data.find(mark) >= 0 for mark in self._dialect.marks):
+        elif any(map(data.__contains__, self._dialect.marks)):
             for at, name, payload in each_event(data):
                 if (trouble := self._trouble(name, payload)) is End.ERROR:
                     self.error = data[at:]

@@ -1,8 +1,10 @@
 """Writes one client's answer straight to its transport, whichever replicas it comes from."""
 
+import asyncio
 from http import HTTPStatus
 
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion, HttpVersion11
+from msgspec import Struct
 
 from ..server import headers
 from ..server.connection import ClientConnection
@@ -15,26 +17,24 @@ _COPIED_BYTES = 2**16  # up to here, a copy costs less than a second write
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
-class Writer:
+class Writer(Struct, eq=False):
     """Until it has `begun`, another attempt may start afresh. Then it can only add events."""
 
-    status = 0
-    writes = 0  # but for comments
-    is_stream = is_chunked = False
-    is_torn = False  # it stands in the middle of an event
-    has_ended = False
+    client: ClientConnection
+    transport: asyncio.Transport  # the client forgets it once it has closed
+    version: HttpVersion
+    keep_alive: bool
+    status: int = 0
+    writes: int = 0  # but for comments
+    is_stream: bool = False
+    is_chunked: bool = False
+    is_torn: bool = False  # it stands in the middle of an event
+    has_ended: bool = False
     transcript: Transcript | None = None
     meter: Meter | None = None  # it may change what is sent. The tail and the transcript stay whole
     _held_head: tuple[Head, bytes] | None = None
-    _last = _before_last = b""
-
-    def __init__(self, http: web.BaseRequest, client: ClientConnection, keep_alive: bool) -> None:
-        if client.transport is None:
-            raise ConnectionResetError
-        self.client = client
-        self.keep_alive = keep_alive
-        self._transport = client.transport
-        self._version = http.version
+    _last: bytes = b""
+    _before_last: bytes = b""
 
     @property
     def can_add_events(self) -> bool:
@@ -62,19 +62,22 @@ class Writer:
             # With a length, an error event would not fit.
             passed = [pair for pair in passed if pair[0].lower() != b"content-length"]
         if head.length is None or head.is_event_stream:
-            self.is_chunked = self._version >= HttpVersion11
+            self.is_chunked = self.version >= HttpVersion11
             self.keep_alive &= self.is_chunked
             own += b"Transfer-Encoding: chunked\r\n" * self.is_chunked
         if not self.keep_alive:
             own += b"Connection: close\r\n"
-        elif self._version < HttpVersion11:
+        elif self.version < HttpVersion11:
             own += b"Connection: keep-alive\r\n"
         line = _STATUS_LINES.get(head.status) or b"HTTP/1.1 %d \r\n" % head.status
         body = b"" if whole_body is None else self._framed(whole_body, True)
         self._last = body
         start = b"%b%b%b\r\n" % (line, headers.to_client(passed), own)
-        for data in (start, body) if len(body) > _COPIED_BYTES else (start + body,):
-            self._send(data)
+        if len(body) > _COPIED_BYTES:
+            self._send(start)
+            self._send(body)
+        else:
+            self._send(start + body)
 
     def write(self, data: bytes, is_last: bool) -> bool:
         """Whether that said anything."""
@@ -94,8 +97,8 @@ class Writer:
         """As it is to go on the wire. Nearly every token takes this way alone."""
         self._before_last, self._last = self._last, chunk
         self.writes += 1
-        if not self._transport.is_closing():
-            self._transport.write(chunk if shown is None else shown)
+        if not self.transport.is_closing():
+            self.transport.write(chunk if shown is None else shown)
         if transcript := self.transcript:
             transcript.recent.append(chunk)
             if not self.writes % PACK_WRITES:
@@ -127,7 +130,7 @@ class Writer:
             self.write(error_event, True)
         else:
             self.keep_alive = False
-            self._transport.abort()
+            self.transport.abort()
 
     def _framed(self, data: bytes, is_last: bool) -> bytes:
         self.has_ended = is_last
@@ -136,6 +139,6 @@ class Writer:
         return (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n" * is_last
 
     def _send(self, data: bytes) -> None:
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
             self.client.count_unsent(len(data))

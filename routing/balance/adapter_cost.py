@@ -16,7 +16,7 @@ EVICTION = 4 * LOAD
 # The request would wait until all requests of some other adapter have ended.
 NO_SLOT = 10 * LOAD
 # A load is free once each holder runs so many more of the adapter's requests.
-SPREADS_AT = 8
+SPREADS_AT = 12
 
 
 class AdapterCost:
@@ -32,7 +32,11 @@ class AdapterCost:
             return NO_SLOT
         idle, cost = slots.idle(), LOAD
         if len(slots.running) + len(idle) >= slots.count:
-            cost += EVICTION * uses[idle[0]] / (uses[idle[0]] + uses[adapter] + 1)
+            own, lost = uses[adapter] + 1, uses[idle[0]]
+            # Rare adapters push out all of a replica's others in turn, so they keep to one replica.
+            if own <= lost:
+                lost = max(uses[one] for one in (*idle, *slots.running))
+            cost += EVICTION * lost / (lost + own)
         excesses = (
             min(holder.slots.running.get(adapter, 0), holder.requests - replica.requests)
             for holder in self._holders

@@ -49,20 +49,20 @@ class PrefixPolicy:
         per_context_token = COST_PER_CONTEXT_AND_REPLY_TOKEN * steps
         costs, half_of_most = [], (most + 1) / 2
         for c in candidates:
-            running = c.requests
+            running = c.requests + 0.0  # Python is quicker where both numbers are floats
             copied = (best - c.cached_tokens) * waste
-            prefill = (fresh + copied) * (1 + STALL_PER_REQUEST * running)
+            prefill = (fresh + copied) * (1.0 + STALL_PER_REQUEST * running)
             load = COST_PER_REQUEST * running + per_context_token * c.context_tokens
             # Measured speeds are noisy, and fall on a busy replica, so only their root counts.
-            slowness = sqrt(usual_speed / c.tokens_per_second)
-            penalty = COPY_PENALTY * (copied * heard_share if c is home else copied + unseen)
-            # A quiet replica is spared part of it, or the first holders would keep all the work.
-            if running + 1 < half_of_most:
-                penalty *= (running + 1) / half_of_most
-            # An idle one is spared all of it: it takes whatever it would finish sooner.
-            if not running and not request.unheard_share:
-                penalty = 0.0
-            costs.append((c.queued_tokens + prefill + load) * slowness + penalty)
+            cost = (c.queued_tokens + prefill + load) * sqrt(usual_speed / c.tokens_per_second)
+            # An idle replica pays no penalty: it takes whatever it would finish sooner.
+            if running > 0.0 or home:
+                penalty = COPY_PENALTY * (copied * heard_share if c is home else copied + unseen)
+                # A quiet one is spared part of it, or the first holders would keep all the work.
+                if running + 1.0 < half_of_most:
+                    penalty *= (running + 1.0) / half_of_most
+                cost += penalty
+            costs.append(cost)
         return costs
 
 

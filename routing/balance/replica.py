@@ -1,8 +1,9 @@
 """What is known of one replica: its cache, and its load from all gateways together."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct
 
 from ..cache.index import CacheIndex
 from ..cache.prompt import Prompt
@@ -36,8 +37,7 @@ class TokenScale:
             self.bytes_per_token = self._bytes / self._tokens
 
 
-@dataclass(slots=True, eq=False)
-class Flight:
+class Flight(Struct, eq=False):
     """One request at one replica."""
 
     number: int
@@ -54,18 +54,13 @@ class Flight:
     session: int = 0
     hinted_bytes: int = 0  # past the blocks that were expected, what its session's last prompt had
     found_bytes: int | None = None  # in the cache, if the engine has said
-    era: int = field(init=False)
+    era: int = 0
+    size: int = 0
+    matched_bytes: int = 0
 
     def __post_init__(self) -> None:
-        self.era = self.replica.era
-
-    @property
-    def size(self) -> int:
-        return self.ends[-1] if self.ends else 0
-
-    @property
-    def matched_bytes(self) -> int:
-        return self.ends[self.cached - 1] if self.cached else 0
+        self.era, self.size = self.replica.era, self.ends[-1] if self.ends else 0
+        self.matched_bytes = self.ends[self.cached - 1] if self.cached else 0
 
     @property
     def uncached_bytes(self) -> int:
@@ -204,7 +199,8 @@ class Replica:
         if not self.owned and self._read_while_busy:
             self.unowned = 0  # an engine counts each prompt of a batch, so those may have been ours
         self.context_bytes -= flight.size
-        self._unconfirmed_bytes -= flight.size * flight.is_oversized
+        if flight.is_oversized:
+            self._unconfirmed_bytes -= flight.size
         self.prefill.discard(flight, now)
         if flight.adapter:
             self.slots.end(flight.adapter, bool(reply_bytes or flight.computed))

@@ -84,7 +84,8 @@ class Router:
                     replica.index.users(hashes[blocks - 1]) if blocks else 0,
                 )
             )
-            has_failing |= now < replica.failing_until
+            if now < replica.failing_until:
+                has_failing = True
         if has_failing:
             candidates = _without_false_room(candidates, replicas, now)
         best = max(matches)

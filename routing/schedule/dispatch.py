@@ -28,7 +28,7 @@ class Dispatcher:
 
     def choose(self, ticket: Ticket, weighing: Weighing) -> int:
         request, candidates, policy = weighing.request, weighing.candidates, ticket.policy
-        if ticket.surcharge and weighs_waiting(ticket):
+        if weighs_waiting(ticket):
             return cheapest(request, candidates, costs(ticket, weighing))
         try:
             return candidates.index(policy.choose(request, candidates.copy()))  # it may sort them

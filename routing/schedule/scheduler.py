@@ -56,16 +56,17 @@ class Scheduler:
         queue, old_peers = self.queues.get(ticket.queue), self._first_come_peers
         if (queue and (queue.tickets or queue.peers)) or (old_peers and any(old_peers.values())):
             return False
-        replicas, prompt = self._eligible(ticket), ticket.prompt
-        free = [replica for replica in replicas if replica.has_room(prompt)]
-        if not free or (len(free) < len(replicas) and self._may_pace(ticket)):
+        replicas, prompt, may_pace = self._eligible(ticket), ticket.prompt, self._may_pace(ticket)
+        # One that may wait for its best replica is weighed against the full ones too.
+        choice = replicas if may_pace else [one for one in replicas if one.has_room(prompt)]
+        if not choice:
             return False
-        weighing = self._router.weigh(prompt, free, now)
-        chosen = self._dispatcher.choose(ticket, weighing)
-        if not free[chosen].wants_prefill(now) and self._may_pace(ticket):
+        weighing = self._router.weigh(prompt, choice, now)
+        best = choice[chosen := self._dispatcher.choose(ticket, weighing)]
+        if may_pace and not (best.has_room(prompt) and best.wants_prefill(now)):
             return False
         is_shared = ticket.tenant or ticket.priority or (queue and queue.contest)
-        if is_shared and not self._allows(ticket, free[chosen], replicas, now):
+        if is_shared and not self._allows(ticket, best, replicas, now):
             return False
         self._dispatcher.send(ticket, weighing, chosen, now)
         return True

@@ -31,49 +31,46 @@ class Priority(IntEnum):
     LOW = 1
 
 
-class Claim:
+class Claim(Struct, kw_only=True, eq=False):
     """What all gateways know of a waiting request. Sizes are in bytes of prompt."""
 
     priority: int = Priority.NORMAL
     share: Share | None = None  # None: no request of its model has named a tenant or a priority
-    rank = inf  # a time; within a priority, the earliest goes first
+    rank: float = inf  # a time; within a priority, the earliest goes first
     replica: Replica | None = None  # where it would go, as things last stood
-    work = 0  # its prefill there
-    need = 0  # the cache that it takes there
-    need_elsewhere = 0
-    stay = inf  # how much more prefill ahead of it it accepts there than elsewhere
-    lets_pass = inf  # while it does not fit there, the largest need that may overtake it
+    work: int = 0  # its prefill there
+    need: int = 0  # the cache that it takes there
+    need_elsewhere: int = 0
+    stay: float = inf  # how much more prefill ahead of it it accepts there than elsewhere
+    lets_pass: float = inf  # while it does not fit there, the largest need that may overtake it
 
 
 class Ticket(Claim):
     """One of this gateway's requests. It may come again, once it has left the queue."""
 
-    tenant = ""
-    weight = 1.0  # the tenant's share, among those of its priority
+    queue: str  # the same for all requests that compete for the same replicas
+    prompt: Prompt
+    streamed: bool
+    policy: Policy
+    since: float
+    tenant: str = ""
+    weight: float = 1.0  # the tenant's share, among those of its priority
     # What it costs at a replica besides its prompt, in tokens of prefill: loading an adapter, say.
     surcharge: Callable[[Replica], float] | None = None
-    is_retry = False  # it has had its turn: it goes first, and a full queue does not refuse it
+    is_retry: bool = False  # it has had its turn, so it goes first, even in a full queue
     # The rest is the scheduler's to write.
     flight: Flight | None = None
     weighed: Sequence[Candidate] = ()
     cause: Cause | None = None  # None: it has not waited
-    was_held = False  # for a model that had no replica yet
-    queued_at = deadline = 0.0
-    own_rank = inf
-    delay = 0.0  # for its tenant's lead. The two add up to its rank
-    is_overdue = False
-    blocked_since = inf  # since when it has been its turn at a replica with no room for it
+    was_held: bool = False  # for a model that had no replica yet
+    queued_at: float = 0.0
+    deadline: float = 0.0
+    own_rank: float = inf
+    delay: float = 0.0  # for its tenant's lead. The two add up to its rank
+    is_overdue: bool = False
+    blocked_since: float = inf  # since when it has been its turn at a replica with no room for it
     shortlist: Sequence[Replica] = ()  # its cheapest replicas, when it was last weighed
     next_block: int | None = None  # its first that no replica holds
-
-    def __init__(
-        self, queue: str, prompt: Prompt, streamed: bool, policy: Policy, since: float
-    ) -> None:
-        self.queue = queue  # the same for all requests that compete for the same replicas
-        self.prompt = prompt
-        self.streamed = streamed
-        self.policy = policy
-        self.since = since
 
 
 class Reason(StrEnum):

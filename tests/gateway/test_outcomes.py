@@ -329,4 +329,5 @@ async def test_a_break_is_charged_to_the_replica_that_broke(rig, log):
 )
 def test_usage_is_found_in_each_api(name, usage):
     tail = data({"text": '"usage":{"prompt_tokens":1}', "usage": usage, "more": "x" * 5000})
-    assert FORWARDED[APIS[name].path].dialect.usage(tail + DONE)[::2] == (7, 2)
+    tokens = FORWARDED[APIS[name].path].dialect.usage(tail + DONE)
+    assert (tokens.prompt, tokens.completion) == (7, 2)

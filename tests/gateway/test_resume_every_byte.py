@@ -70,7 +70,7 @@ class Client:
         self.transport = SimpleNamespace(write=self.written.append, is_closing=bool)
         self.answer, kept = (Hold(defaultdict(int), 2**30, bool) for _ in range(2))
         self.read_from = self.count_unsent = IDLE.anything
-        self.writer = Writer(SimpleNamespace(version=HttpVersion11), self, True)
+        self.writer = Writer(self, self.transport, HttpVersion11, True)
         self.resumption = Resumption(cell.path, [json.dumps(cell.body).encode()], True, kept)
         self.writer.transcript = self.resumption.transcript
         self.is_done = False
@@ -79,7 +79,9 @@ class Client:
         def on_output():
             self.has_output = True
 
-        relay = Relay(self.writer, FORWARDED[self.cell.path].dialect, b"", on_output, splice)
+        relay = Relay(
+            self.writer, self.answer, FORWARDED[self.cell.path].dialect, b"", on_output, splice
+        )
         connection = UpstreamConnection(Idle())
         connection.transport = IDLE
         done = relay.start(connection, [])

@@ -15,6 +15,7 @@ from tests.support.tenants import tenant
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.gateway.dialects.chat import CHAT as CHAT_DIALECT
+from warmgate.gateway.dialects.chat import Tokens
 from warmgate.gateway.store.backend import Usage
 from warmgate.gateway.stream.meter import Meter
 from warmgate.gateway.upstream.connection import Head
@@ -137,7 +138,7 @@ def test_usage_is_found_and_hidden_however_events_share_their_writes(cuts, newli
     meter.begin(Head(200, [(b"content-type", b"text/event-stream")]))
     shown = [meter.feed(b"".join(events[a:b]), b == 5) for a, b in itertools.pairwise(bounds)]
     assert b"".join(shown) == b"".join(events[:3] + events[4:])
-    assert meter.tokens == (100, 32, 7)
+    assert meter.tokens == Tokens(100, 32, 7)
 
 
 async def test_a_request_that_is_retried_counts_once(rig):

@@ -37,8 +37,7 @@ class Pool:
         return read_prompt({"messages": [{"role": "user", "content": t} for t in texts]}, 0)
 
     def ask(self, size, start="", streamed=True, policy=PREFIX, **fields):
-        ticket = Ticket("m", self.prompt(size, start), streamed, policy, self.now)
-        vars(ticket).update(fields)
+        ticket = Ticket("m", self.prompt(size, start), streamed, policy, self.now, **fields)
         if not self.scheduler.try_now(ticket, self.now):
             self.scheduler.enqueue(ticket, self.now)
             self.wait(0)

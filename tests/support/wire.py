@@ -45,14 +45,20 @@ def read_answer(pieces, dialect=CHAT):
     to_client, to_engine = _Transport(), _Transport()
     upstream = UpstreamConnection(SimpleNamespace(lose=lambda _: None, put=lambda _: None))
     upstream.connection_made(to_engine)
-    request = SimpleNamespace(version=HttpVersion11)
     client = SimpleNamespace(
         transport=to_client,
         read_from=lambda source: None,
         count_unsent=lambda size: None,
         answer=Hold(defaultdict(int), 2**30, lambda account: False),
     )
-    relay = Relay(Writer(request, client, True), dialect, b"", lambda: None, None)
+    relay = Relay(
+        Writer(client, to_client, HttpVersion11, True),
+        client.answer,
+        dialect,
+        b"",
+        lambda: None,
+        None,
+    )
     done = relay.start(upstream, [])
     for piece in pieces:
         if not to_engine.closed:

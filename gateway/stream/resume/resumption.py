@@ -9,9 +9,9 @@ The first of three ways that is open is taken:
 
 import asyncio
 import json
-from typing import NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from ...dialects.chat import DONE
 from ...server.buffers import Hold
@@ -32,7 +32,7 @@ _MAX_VALUES = 2**18
 _MESSAGE_STOP = b'event: message_stop\ndata: {"type":"message_stop"}\n\n'
 
 
-class Delivery(NamedTuple):
+class Delivery(Struct, frozen=True, gc=False):
     """What a replica is sent, and what joins its answer to the one that the client has."""
 
     path: str
