@@ -11,6 +11,7 @@ from .rig import CHAT, MODEL, free_ports, url
 
 _HEAD = {"id": "chatcmpl-0", "created": 0, "model": MODEL}
 _CHOICE = {"index": 0, "logprobs": None, "finish_reason": None}
+_USAGE = {"prompt_tokens": 500, "completion_tokens": 1, "total_tokens": 501}
 TOKEN = b"data: %b\n\n" % orjson.dumps(
     _HEAD | {"object": "chat.completion.chunk", "choices": [_CHOICE | {"delta": {"content": "a"}}]}
 )
@@ -19,9 +20,10 @@ WHOLE = orjson.dumps(
         **_HEAD,
         "object": "chat.completion",
         "choices": [_CHOICE | {"message": {"role": "assistant", "content": "a"}}],
-        "usage": {"prompt_tokens": 500, "completion_tokens": 1, "total_tokens": 501},
+        "usage": _USAGE,
     }
 )
+_USAGE_EVENT = b"data: %b\n\n" % orjson.dumps(_HEAD | {"choices": [], "usage": _USAGE})
 LARGE = b'{"data":[%b0],"usage":{"prompt_tokens":1}}' % (b"0.12345678," * 370_000)
 
 
@@ -40,7 +42,8 @@ async def _chat(request: web.Request) -> web.StreamResponse:
     if wish == "die" and request.transport:
         request.transport.abort()
     elif body.get("stream"):
-        await response.write_eof(b"data: [DONE]\n\n")
+        wants_usage = body.get("stream_options", {}).get("include_usage")
+        await response.write_eof(_USAGE_EVENT * bool(wants_usage) + b"data: [DONE]\n\n")
     else:
         return web.Response(body=WHOLE, content_type="application/json")
     return response

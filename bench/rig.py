@@ -107,7 +107,9 @@ def _family(processes: Sequence[psutil.Process]) -> list[psutil.Process]:
 
 
 def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
-    return sum(one.cpu_times().user + one.cpu_times().system for one in _family(processes))
+    """By the scheduler's own count, which is finer than the ticks that `ps` shows."""
+    threads = (t for one in _family(processes) for t in Path(f"/proc/{one.pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def resident_mib(processes: Sequence[psutil.Process]) -> float:

@@ -8,8 +8,8 @@ python -m bench.tenants hits TRACE [--requests N] [--load X] [--speed X]
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -36,7 +36,7 @@ _AMPLE = {
     "tokens_per_day": 10**12,
     "concurrent_requests": 1000,
 }
-_ROUNDS, _REQUESTS, _CLIENTS = 7, 2000, 16
+_ROUNDS, _REQUESTS, _CLIENTS = 60, 160, 16
 
 
 def _key(number: int) -> dict[str, str]:
@@ -63,10 +63,8 @@ async def _gateways(
             yield started
 
 
-async def _cpu_of(
-    client: aiohttp.ClientSession, url: str, processes: list[psutil.Process], bodies: list[bytes]
-) -> float:
-    waiting = enumerate(bodies)
+async def _send(client: aiohttp.ClientSession, url: str, bodies: dict[int, bytes]) -> None:
+    waiting = iter(bodies.items())
 
     async def one_after_another() -> None:
         for number, body in waiting:
@@ -74,9 +72,7 @@ async def _cpu_of(
                 if b'"content":"a"' not in (answer := await reply.read()):
                     raise SystemExit(f"A wrong answer, {reply.status}: {answer[:200]!r}")
 
-    before = rig.cpu_seconds(processes)
     await asyncio.gather(*(one_after_another() for _ in range(_CLIENTS)))
-    return (rig.cpu_seconds(processes) - before) / len(bodies)
 
 
 async def _cpu(args: argparse.Namespace) -> None:
@@ -95,18 +91,24 @@ async def _cpu(args: argparse.Namespace) -> None:
             for name, (count, terms) in cases.items()
         }
         prefixes = [words(512, number) for number in range(64)]
-        for is_streamed in (False, True):
-            found: dict[str, list[float]] = {name: [] for name in cases}
-            for turn in range(_ROUNDS):
-                texts = (f"{prefixes[n % 64]} {turn} {n}" for n in range(_REQUESTS))
-                bodies = [_chat(text, stream=is_streamed) for text in texts]
-                for name, ([url], processes) in started.items():
-                    found[name].append(await _cpu_of(client, url, processes, bodies))
-            for name, seconds in found.items():
-                ratios = [a / b for a, b in zip(seconds, found["no tenants"], strict=True)]
-                row: dict[str, object] = {"case": name, "streamed": is_streamed}
-                row["cpu_microseconds"] = round(1e6 * statistics.median(seconds))
-                print(json.dumps(row | {"ratio": round(statistics.median(ratios), 2)}), flush=True)
+        numbers = itertools.count()
+        # The first pass only makes each tenant's accounts.
+        for is_shown, tokens in ((False, 0), (True, 0), (True, 1), (True, 32)):
+            count = _REQUESTS // (4 if tokens > 1 or not is_shown else 1)
+            fields = {"stream": True, "max_tokens": tokens, "user": "pause 0.001"} if tokens else {}
+            before = {name: rig.cpu_seconds(processes) for name, (_, processes) in started.items()}
+            for _ in range(_ROUNDS):
+                own = itertools.islice(numbers, count)
+                bodies = {n: _chat(f"{prefixes[n % 64]} {n}", **fields) for n in own}
+                for [url], _ in started.values():
+                    await _send(client, url, bodies)
+            used = {name: rig.cpu_seconds(started[name][1]) - then for name, then in before.items()}
+            for name, seconds in used.items() if is_shown else ():
+                row: dict[str, object] = {"case": name, "streamed_tokens": tokens}
+                row["cpu_microseconds"] = round(1e6 * seconds / count / _ROUNDS)
+                print(
+                    json.dumps(row | {"ratio": round(seconds / used["no tenants"], 2)}), flush=True
+                )
 
 
 async def _limit(args: argparse.Namespace) -> None:

@@ -1,7 +1,8 @@
-"""One background task for each member of a set that changes."""
+"""Work in the background: a task for each member of a set, and actions that take turns."""
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -35,3 +36,21 @@ class KeyedTasks(Generic[Key]):
             except Exception:
                 log.exception("A background task failed, and starts again")
                 await asyncio.sleep(1)
+
+
+class OnePerTurn:
+    """Runs one action in each turn of the event loop, so that many cannot make a turn long."""
+
+    def __init__(self) -> None:
+        self._actions: deque[Callable[[], None]] = deque()
+
+    def add(self, action: Callable[[], None]) -> None:
+        self._actions.append(action)
+        if len(self._actions) == 1:
+            asyncio.get_running_loop().call_soon(self._run_next)
+
+    def _run_next(self) -> None:
+        action = self._actions.popleft()
+        if self._actions:
+            asyncio.get_running_loop().call_soon(self._run_next)
+        action()

@@ -9,7 +9,8 @@ import asyncio
 import datetime
 import time
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ...routing.protocol.peer_messages import Spent, encode_batch
 from ...routing.protocol.tenants import Tenant
@@ -23,7 +24,7 @@ _BYTES_PER_TOKEN = 4
 _DAY_ZERO = datetime.date(1970, 1, 1)
 
 
-class Permit(NamedTuple):
+class Permit(Struct, frozen=True):
     account: Account
     estimate: int  # the tokens that it has been charged so far
     headers: dict[str, str]

@@ -173,7 +173,8 @@ class Pipeline:
         if request.tenant_name:
             request.engine_priority = engine_priority(request.priority, fields)
             changes |= priority_changes(request.engine_priority, route, fields)
-            changes |= salt_changes(request.tenant, route, fields, self.keys.salt_secret)
+            if request.tenant.private_cache or "cache_salt" in fields:
+                changes |= salt_changes(request.tenant, route, fields, self.keys.salt_secret)
             if request.meter and (asking := usage_changes(route, fields)):
                 request.meter.hides_usage, changes = True, changes | asking
         if not changes:

@@ -1,5 +1,6 @@
 """Keeps a tenant's prefixes to itself, by a `cache_salt` that no other client can send."""
 
+import functools
 import hmac
 import json
 from collections.abc import Mapping
@@ -24,8 +25,14 @@ def salt_changes(
     if route.upload or not route.computes or not (tenant.private_cache or is_like_ours):
         return {}
     owner = tenant.name if tenant.private_cache else None
-    digest = hmac.digest(secret, json.dumps([owner, sent]).encode(), "sha256")
-    return {"cache_salt": _OURS + digest[:16].hex()}
+    return {"cache_salt": (_usual if sent is None else _salt)(secret, owner, sent)}
+
+
+def _salt(secret: bytes, owner: str | None, sent: object) -> str:
+    return _OURS + hmac.digest(secret, json.dumps([owner, sent]).encode(), "sha256")[:16].hex()
+
+
+_usual = functools.lru_cache(2**14)(_salt)  # for requests with no salt of their own
 
 
 def check_private(route: Route, model: Model) -> None:

@@ -17,6 +17,7 @@ Changes = Mapping[str, object]
 
 _MOST_SCANNED_BYTES = 2**18  # more could hold up other clients
 _WHITESPACE = b" \t\r\n"
+_PLAIN_ENDS = {b"%c}" % last for last in b'"]}el0123456789'}  # of a value, and of the body
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -26,7 +27,7 @@ def rewrite_json(body: list[bytes], changes: Changes, present: Container[str]) -
     In a body that is large, or that only Python's `json` can read, a field is not replaced but
     given a second time. vLLM takes the last.
     """
-    if json.detect_encoding(body[0]) != "utf-8":
+    if not body[0].startswith(b'{"') and json.detect_encoding(body[0]) != "utf-8":
         body = [skim.as_utf8(b"".join(body))]
     clashes = [name for name in changes if name in present or name not in NOTED_FIELDS]
     if clashes and len(body) == 1 and len(body[0]) <= _MOST_SCANNED_BYTES:
@@ -45,6 +46,8 @@ def rewrite_json(body: list[bytes], changes: Changes, present: Container[str]) -
     ]
     if not added:
         return body
+    if body[-1][-2:] in _PLAIN_ENDS:
+        return [*body[:-1], b"%b,%b}" % (body[-1][:-1], b",".join(added))]
     *before, last = _stripped(body)
     *before, last = _stripped([*before, last[:-1]])
     comma = b"" if last.endswith(b"{") else b","

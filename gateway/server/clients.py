@@ -9,6 +9,7 @@ from typing import Protocol
 from ...routing.protocol.table import MIB, Limits
 from .. import clock
 from ..errors import unavailable
+from ..tasks import OnePerTurn
 from .buffers import ANSWERS, ARRIVING, CONNECTIONS, KEPT, Account, Buffers, Hold
 
 # A client that has not sent or read a good piece for this long is slow.
@@ -56,6 +57,7 @@ class Clients:
         self.idle = Line()  # no whole request has come: none at all, or part of a head or a body
         self.senders = Line()  # those of them whose body is being read
         self.readers = Line()  # they have not taken all that was written to them
+        self.large_reads = OnePerTurn()  # of their answers, from the engines
         self._buffers = buffers
         self._count_most, self._most = most, most()
 

@@ -121,7 +121,7 @@ class Relay(Struct, eq=False):
             elif len(data) > _ALWAYS_HELD_BYTES and self._upstream:
                 # The event loop would read megabytes from this one before it looks at any other.
                 self._upstream.transport.pause_reading()
-                asyncio.get_running_loop().call_soon(self._read_on)
+                self._writer.client.clients.large_reads.add(self._read_on)
 
     def on_close(self, close: Close) -> None:
         self.close, head = close, self.head

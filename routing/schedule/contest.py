@@ -45,6 +45,10 @@ class Contest:
     def is_open(self, now: float) -> bool:
         return now < self._open_until
 
+    def may_hold_back(self, replica: Replica, now: float) -> bool:
+        """Whether an `Allowance` could refuse what the replica has room for."""
+        return (len(self._levels) > 1 or replica.window.limit < inf) and now < self._open_until
+
     def note_demand(self, share: Share, now: float) -> _Level:
         if share != self._last:
             if self._last and now < self._levels[self._last.priority].used_until:

@@ -160,7 +160,7 @@ class Scheduler:
         return self.queues[name]
 
     def _contest(self, name: str, now: float) -> Contest:
-        queue = self._queue(name, now)
+        queue = self.queues.get(name) or self._queue(name, now)
         queue.contest = contest = queue.contest or Contest()
         return contest
 
@@ -173,7 +173,8 @@ class Scheduler:
     def _allows(
         self, ticket: Ticket, replica: Replica, replicas: Sequence[Replica], now: float
     ) -> bool:
-        if not (contest := self._enter_contest(ticket, now)).is_open(now):
+        contest = self._enter_contest(ticket, now)
+        if not contest.may_hold_back(replica, now):
             return True
         allowance = contest.allowance(ticket.priority, replicas, now)
         room = replica.free_bytes - allowance.kept_bytes(replica)
