@@ -213,7 +213,7 @@ class Attempt(Struct, eq=False):
             own += headers.encode(headers.cors(request.http, origins))
         if request.permit:
             own += headers.encode(request.permit.headers)
-        if "x-warmgate-explain" in request.http.headers and request.tenant.admin:
+        if self._ticket.is_explained:
             decision = _explain(self._ticket, self._endpoint, request.queued)
             own += b"x-warmgate-decision: %b\r\n" % decision
         return own

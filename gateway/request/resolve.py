@@ -53,6 +53,7 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
     ticket.fallbacks = target.fallbacks
     ticket.tenant, ticket.weight = request.tenant_name, tenant.weight
     ticket.priority = _PRIORITIES[request.priority]
+    ticket.is_explained = tenant.admin and "x-warmgate-explain" in request.http.headers
     if prompt.adapter:
         ticket.surcharge = catalog.adapter_cost(model, prompt.adapter)
     return ticket

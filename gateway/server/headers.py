@@ -107,7 +107,7 @@ def _without(headers: RawHeaders, dropped: frozenset[bytes]) -> bytes:
 
 
 def request_id(http: web.BaseRequest) -> str:
-    return http.headers.get("x-request-id") or random.randbytes(16).hex()
+    return http.headers.get("x-request-id") or random.getrandbits(128).to_bytes(16).hex()
 
 
 def cors(http: web.BaseRequest, allowed: tuple[str, ...]) -> dict[str, str]:

@@ -59,7 +59,7 @@ class Ledger:
         return (*self._store.warnings, *[away] * bool(self.problem), *[lost] * bool(self.dropped))
 
     def add(self, tenant: str, model: str, tokens: Tokens, is_estimate: bool) -> None:
-        number, key = int(self._now() // 86400), (tenant, model)
+        number, key = int(self._now()) // 86400, (tenant, model)
         day = self._days.get(number) or self._days.setdefault(number, _Day(number))
         if (total := day.totals.get(key)) is None:
             if sum(len(one.totals) for one in self._days.values()) >= MAX_ROWS:

@@ -24,8 +24,7 @@ class Head:
         self.length: int | None = 0 if status in (204, 304) else None
         chunked = self.is_event_stream = self.is_json = packed = False
         for name, value in headers:
-            name = name.lower()
-            if name == b"content-length":
+            if (name := name.lower()) == b"content-length":
                 self.length = int(value)
             elif name == b"content-type":
                 kind = value.partition(b";")[0].strip().lower()

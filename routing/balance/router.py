@@ -66,13 +66,20 @@ class Router:
         self._forks = Forks()
         self._sessions = Sessions()
 
-    def weigh(self, prompt: Prompt, replicas: Sequence[Replica], now: float) -> Weighing:
+    def weigh(
+        self,
+        prompt: Prompt,
+        replicas: Sequence[Replica],
+        now: float,
+        matches: list[int] | None = None,
+    ) -> Weighing:
+        """`matches` are the blocks that each has of the prompt, if those are known already."""
+        matches = matches or [replica.index.match(prompt) for replica in replicas]
         per_byte = 1 / replicas[0].scale.bytes_per_token
         ends, per_matched_byte = prompt.ends, per_byte * replicas[0].scale.hashes.share
-        hashes, matches, candidates, has_failing = prompt.hashes, [], [], False
-        for replica in replicas:
-            blocks, prefill = replica.index.match(prompt), replica.prefill
-            matches.append(blocks)
+        hashes, candidates, has_failing = prompt.hashes, [], False
+        for at, replica in enumerate(replicas):
+            blocks, prefill = matches[at], replica.prefill
             candidates.append(
                 Candidate(
                     replica.id,

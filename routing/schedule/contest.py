@@ -11,7 +11,7 @@ from math import inf
 from ..balance.replica import Flight, Replica
 from ..protocol.peer_messages import Share
 from .shares import Shares
-from .ticket import LONG_AGO, Claim
+from .ticket import LONG_AGO, Claim, Priority
 
 IN_USE_SECONDS = 60.0  # after its last request
 # Of all places, the share that lower priorities leave free: at least, and at most.
@@ -40,14 +40,17 @@ class Contest:
         self.has_changed = False  # any delay, since `set_waiting`
         self._levels: dict[int, _Level] = {}  # by priority
         self._last: Share | None = None
-        self._open_until = -inf
+        self._open_until = self._calm_from = -inf
 
     def is_open(self, now: float) -> bool:
         return now < self._open_until
 
-    def may_hold_back(self, replica: Replica, now: float) -> bool:
-        """Whether an `Allowance` could refuse what the replica has room for."""
-        return (len(self._levels) > 1 or replica.window.limit < inf) and now < self._open_until
+    def is_calm(self, replica: Replica, now: float) -> bool:
+        """No request has waited of late, here or in that engine, and all are of normal priority."""
+        return now > self._calm_from and replica.window.limit == inf
+
+    def stir(self, now: float) -> None:
+        self._calm_from = now + IN_USE_SECONDS
 
     def note_demand(self, share: Share, now: float) -> _Level:
         if share != self._last:
@@ -56,6 +59,8 @@ class Contest:
             self._last = share
         if (level := self._levels.get(share.priority)) is None:
             level = self._levels[share.priority] = _Level(now)
+        if share.priority:
+            self.stir(now)
         level.note_demand(now)
         return level
 
@@ -81,6 +86,7 @@ class Contest:
                 firsts[share] = rank
         for share in firsts:
             self.note_demand(share, now)
+            self.stir(now)
         delays: dict[Share, float] = {}
         for priority, level in self._levels.items():
             own = {share: rank for share, rank in firsts.items() if share.priority == priority}
@@ -136,7 +142,10 @@ class Allowance:
         return replica.cache_bytes * _KEPT_CACHE if self._is_outranked else 0
 
     def is_paced(self, replica: Replica) -> bool:
-        return not self._lower or any(
-            not flight.share or flight.share.priority <= self._priority
+        """A request that was sent in a calm has no share, and is of normal priority."""
+        if not self._lower and self._priority >= Priority.NORMAL:
+            return True
+        return any(
+            (flight.share.priority if flight.share else Priority.NORMAL) <= self._priority
             for flight in replica.prefill.requests
         )

@@ -29,7 +29,7 @@ class Dispatcher:
     def choose(self, ticket: Ticket, weighing: Weighing) -> int:
         request, candidates, policy = weighing.request, weighing.candidates, ticket.policy
         if weighs_waiting(ticket):
-            return cheapest(request, candidates, costs(ticket, weighing))
+            return cheapest(request, candidates, costs(ticket, weighing)) if candidates[1:] else 0
         try:
             return candidates.index(policy.choose(request, candidates.copy()))  # it may sort them
         except (Exception, SystemExit):

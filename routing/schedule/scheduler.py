@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
+from ..balance.obvious import weigh_contenders
 from ..balance.replica import Flight, Replica
 from ..balance.router import Router
 from ..protocol.peer_messages import Share, Waiting
@@ -61,8 +62,11 @@ class Scheduler:
         choice = replicas if may_pace else [one for one in replicas if one.has_room(prompt)]
         if not choice:
             return False
-        weighing = self._router.weigh(prompt, choice, now)
-        best = choice[chosen := self._dispatcher.choose(ticket, weighing)]
+        if may_pace and not (ticket.surcharge or ticket.is_explained):
+            weighing = weigh_contenders(self._router, prompt, choice, now)
+        else:
+            weighing = self._router.weigh(prompt, choice, now)
+        best = weighing.replicas[chosen := self._dispatcher.choose(ticket, weighing)]
         if may_pace and not (best.has_room(prompt) and best.wants_prefill(now)):
             return False
         is_shared = ticket.tenant or ticket.priority or (queue and queue.contest)
@@ -74,7 +78,7 @@ class Scheduler:
     def enqueue(self, ticket: Ticket, now: float) -> None:
         queue = self._queue(ticket.queue, now)
         if ticket.tenant or ticket.priority or queue.contest:
-            self._enter_contest(ticket, now)
+            self._enter_contest(ticket, now).stir(now)
         if queue not in self._busy:
             self._busy[queue] = Overload(queue, self.limits, now)
             self._router.on_begin = self._note_begin
@@ -174,7 +178,9 @@ class Scheduler:
         self, ticket: Ticket, replica: Replica, replicas: Sequence[Replica], now: float
     ) -> bool:
         contest = self._enter_contest(ticket, now)
-        if not contest.may_hold_back(replica, now):
+        if contest.is_calm(replica, now):
+            ticket.share = None  # it takes nothing from anybody, so its work is not counted
+        if not (ticket.share and contest.is_open(now)):
             return True
         allowance = contest.allowance(ticket.priority, replicas, now)
         room = replica.free_bytes - allowance.kept_bytes(replica)

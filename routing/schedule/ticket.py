@@ -58,6 +58,7 @@ class Ticket(Claim):
     # What it costs at a replica besides its prompt, in tokens of prefill: loading an adapter, say.
     surcharge: Callable[[Replica], float] | None = None
     is_retry: bool = False  # it has had its turn, so it goes first, even in a full queue
+    is_explained: bool = False  # its client is told how every replica was weighed
     # The rest is the scheduler's to write.
     flight: Flight | None = None
     weighed: Sequence[Candidate] = ()

@@ -191,3 +191,15 @@ def test_room_is_kept_within_an_engines_own_limit():
         pool.replicas[0].window.update(Reading(running=16, waiting=1), 17, 0, now)
     pool.end(pool.ask(10, **HIGH))
     assert sum(bool(pool.ask(10, **LOW).flight) for _ in range(20)) == 15
+
+
+def test_work_is_counted_only_once_some_request_has_had_to_wait():
+    pool = Pool().measure()
+    assert not pool.ask(9 * SECOND, tenant="a").flight.share
+    waiting = pool.ask(SECOND, tenant="b")
+    assert not waiting.flight and waiting.share
+
+
+def test_a_request_that_was_sent_in_a_calm_holds_back_no_higher_priority():
+    pool = Pool().measure()
+    assert pool.ask(9 * SECOND, tenant="a").flight and pool.ask(SECOND, **HIGH).flight
