@@ -106,7 +106,7 @@ class UpstreamConnection(asyncio.Protocol):
             and data.endswith(b"\n\n\r\n")
         ):
             for mark in self._marks:
-                if data.find(mark) >= 0:
+                if data.rfind(mark) >= 0:
                     break
             else:
                 self._pool.heard = True
