@@ -6,8 +6,6 @@ import logging
 import os
 import signal
 
-from msgspec.structs import replace
-
 from ..engine.config.config_file import load_config
 from ..engine.config.file_watch import FileWatch
 from ..engine.config.spec import Config
@@ -26,7 +24,10 @@ _UPSTREAM_KEYS = "WARMGATE_UPSTREAM_KEYS"
 
 def run(args: argparse.Namespace) -> None:
     start_logging()
-    settings = _settings(args)
+    config = load_config(args.config, with_models=False) if args.config else Config()
+    if args.policy:
+        _check_policy(args.policy)
+    settings = _table_of(config, args.policy)
     upstreams, peers = urls(args.upstream, "--upstream"), urls(args.peer, "--peer")
     if not upstreams:
         raise BadUsage("--upstream needs at least one URL.")
@@ -47,29 +48,18 @@ def run(args: argparse.Namespace) -> None:
     discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
 
     async def source(gateway: Gateway, _: object) -> None:
-        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, discovery))
+        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, config, discovery))
 
     process.run(listener, keys, discovery.key_for, source, state_folder())
 
 
-async def _follow_file(args: argparse.Namespace, discovery: Discovery) -> None:
+async def _follow_file(args: argparse.Namespace, first: Config, discovery: Discovery) -> None:
     if not args.config:
         return
-    table = discovery.settings
-    first = Config(
-        (),
-        table.gateway,
-        table.routing,
-        routes=table.routes,
-        tenants=table.tenants,
-        store=table.store,
-        responses=table.responses,
-    )
     file = FileWatch(first, args.config, lambda path: load_config(path, with_models=False))
 
     def on_reload(was_asked: bool) -> None:
-        routing = RoutingSettings(args.policy) if args.policy else file.config.routing
-        discovery.settings = replace(_table_of(file.config), routing=routing)
+        discovery.settings = _table_of(file.config, args.policy)
         discovery.publish()
 
     file.on_reload, file.on_refusal = on_reload, logging.getLogger(__name__).warning
@@ -77,10 +67,10 @@ async def _follow_file(args: argparse.Namespace, discovery: Discovery) -> None:
     await file.follow()
 
 
-def _table_of(config: Config) -> Table:
+def _table_of(config: Config, policy: str | None) -> Table:
     return Table(
         config.gateway,
-        config.routing,
+        RoutingSettings(policy) if policy else config.routing,
         routes=config.routes,
         tenants=config.tenants,
         store=config.store,
@@ -88,15 +78,8 @@ def _table_of(config: Config) -> Table:
     )
 
 
-def _settings(args: argparse.Namespace) -> Table:
-    settings = Table()
-    if args.config:
-        config = load_config(args.config, with_models=False)
-        settings = _table_of(config)
-    if args.policy:
-        try:
-            load_policy(args.policy)
-        except PolicyError as error:
-            raise BadUsage(f"--policy: {error}") from None
-        settings = replace(settings, routing=RoutingSettings(args.policy))
-    return settings
+def _check_policy(name: str) -> None:
+    try:
+        load_policy(name)
+    except PolicyError as error:
+        raise BadUsage(f"--policy: {error}") from None

@@ -16,7 +16,7 @@ from pathlib import Path
 from ..hosts import Network
 from .faults import Faults, url_of
 from .load import Load
-from .stage import ADAPTERS, NAMES, TENANTS, Stage
+from .stage import ADAPTERS, NAMES, SLEEPERS, TENANTS, Stage
 
 _CALM_SECONDS = 1.0
 
@@ -66,6 +66,7 @@ def main() -> int:
         stage.start(args.store)
         load = Load([url_of(host) for host in stage.hosts], NAMES, args.rate, args.seed)
         load.keys, load.adapters, load.agents_share = list(TENANTS), ADAPTERS, 0.4
+        load.in_turn = SLEEPERS
         sending = threading.Thread(target=lambda: asyncio.run(load.run()))
         sending.start()
         try:
@@ -75,6 +76,7 @@ def main() -> int:
             sending.join()
             print(
                 f"\n{load.sent.total()} requests, {len(load.failures)} failed",
+                f"Answers by model: {dict(load.sent)}",
                 *load.failures[:20],
                 sep="\n",
             )

@@ -33,6 +33,7 @@ class Faults:
         self.by_name: dict[str, Callable[[], None]] = {
             "engine": lambda: self._signal("plain", 0, signal.SIGKILL),
             "later-rank": lambda: self._signal("split", 1, signal.SIGKILL),
+            "expert-rank": lambda: self._signal("experts", 1, signal.SIGKILL),
             "actor": lambda: self._signal(self._model(), 0, signal.SIGKILL, of_actor=True),
             "freeze": lambda: self._signal("plain", 0, signal.SIGSTOP),
             "hang": lambda: self._signal("split", 1, signal.SIGSTOP),  # /health still answers

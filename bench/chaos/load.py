@@ -15,6 +15,8 @@ from warmgate.engine.sim import text
 from ..rig import session
 from .agents import MESSAGES, RESPONSES, agents_request, fault_in_agents
 
+_IN_TURN_SHARE, _TURN_SECONDS = 0.05, 30
+
 
 class Load:
     def __init__(self, urls: list[str], models: list[str], rate: float, seed: int) -> None:
@@ -28,6 +30,7 @@ class Load:
         self.keys = [""]  # each request has one of these
         self.adapters: dict[str, str] = {}  # their models
         self.agents_share = 0.0
+        self.in_turn: list[str] = []  # further models, of which only one is asked for at a time
         self._models = models
         self._rate = rate
         self._random = random.Random(seed)
@@ -44,8 +47,11 @@ class Load:
 
     def _request(self) -> tuple[str, dict[str, Any]]:
         pick = self._random
+        model = pick.choice(self._models)
+        if self.in_turn and pick.random() < _IN_TURN_SHARE:
+            model = self.in_turn[int(time.monotonic() / _TURN_SECONDS) % len(self.in_turn)]
         body = {
-            "model": pick.choice(self._models),
+            "model": model,
             "max_tokens": pick.randint(20, 80),
             "temperature": pick.choice([0, 1]),
         }
@@ -76,7 +82,7 @@ class Load:
                 async for line in reply.content:
                     times.append(time.monotonic())
                     lines += line.removeprefix(b"data: ").splitlines()
-            if body.get("stream"):
+            if body.get("stream") and answering not in self.in_turn:  # those wait for a card
                 pauses = (later - earlier for earlier, later in itertools.pairwise(times))
                 self.longest_pause = max(self.longest_pause, *pauses)
             lines = [line for line in lines if line and not line.startswith(b":")]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import time
 import urllib.request
@@ -29,7 +30,8 @@ from ..ray_hosts import (
 
 T = TypeVar("T")
 _TOKEN = "chaos"
-NAMES = ["plain", "alias", "tuned", "split", "split", "canary"]  # that clients ask for
+NAMES = ["plain", "alias", "tuned", "split", "split", "canary", "experts"]  # that clients ask for
+SLEEPERS = ["early", "midday", "late"]  # they share two cards, and are asked for in turn
 ADAPTERS = {"tuned": "plain"}
 TENANTS: dict[str, dict[str, Any]] = {  # each one's key is its name
     "admin": {"admin": True, "priority": "high"},
@@ -46,9 +48,11 @@ class Stage:
         self.head = self.hosts[0]
         self.folder = folder
         sim = {"source": "sim", "engine": "sim", "gpu": 0}
+        experts = {"enable_expert_parallel": True}
         self.models: dict[str, dict[str, Any]] = {
             "plain": sim | {"replicas": 3, "aliases": ["alias"], "adapters": {"tuned": "a/b"}},
             "split": sim | {"replicas": 3, "pipeline_parallel": 2, "cpus": 1},
+            "experts": sim | {"replicas": 2, "data_parallel": 2, "engine_args": experts},
         }
         self.rays: dict[Host, Family] = {}
         self.gateways: dict[Host, Family] = {}
@@ -79,7 +83,7 @@ class Stage:
     def start_ray(self, host: Host) -> None:
         # With this file, a head would take the other hosts' raylets for a sign that it runs.
         (self.folder / f"ray-{host.address}/ray_current_cluster").unlink(missing_ok=True)
-        command, env = ray_start(host, self.head, 16, 0), self._of_the_head
+        command, env = ray_start(host, self.head, 16, int(host is not self.head)), self._of_the_head
         ray = self._run(host, "ray", *command, env=env if host is self.head else {})
         self.rays[host] = ray
         self._old_rays.append(ray)
@@ -102,6 +106,8 @@ class Stage:
 
     def write_file(self) -> None:
         models = [{"name": name, **model} for name, model in self.models.items()]
+        asleep = {"source": "sim", "engine": "sim", "gpu": 1, "replicas": {"min": 0, "max": 1}}
+        models += [{"name": name, **asleep} for name in SLEEPERS]
         file = {
             "models": models,
             "routes": [{"name": "canary", "to": {"plain": 4, "split": 1}, "fallback": ["plain"]}],
@@ -124,8 +130,12 @@ class Stage:
         return None
 
     def status(self) -> Status:
+        """Without the sleepers, which come and go by themselves."""
         page = self.get(self.head, 8001, "/status")
-        return msgspec.json.decode(page, type=Status) if page else Status([], [])
+        status = msgspec.json.decode(page, type=Status) if page else Status([], [])
+        status.replicas = [one for one in status.replicas if one.model in self.models]
+        status.models = [one for one in status.models if one.name in self.models]
+        return status
 
     def replicas(self) -> list[ReplicaStatus]:
         return self.status().replicas
@@ -135,7 +145,8 @@ class Stage:
         ups = (
             x for page in pages for x in page.splitlines() if x.startswith(b"warmgate_replica_up")
         )
-        return any(line.endswith(b'replica="%b"} 1.0' % replica.encode()) for line in ups)
+        up = re.compile(rb'replica="%b(\.\d+)?"} 1.0' % replica.encode())  # or a rank of it
+        return any(map(up.search, ups))
 
     def is_whole(self) -> bool:
         self.revive()
@@ -150,7 +161,8 @@ class Stage:
     def is_spread(self) -> bool:
         """Every host has as much of each model, so no replica is about to move."""
         held = Counter((r.model, part.node) for r in self.replicas() for part in r.parts)
-        return len(held) == 6 and len({(model, count) for (model, _), count in held.items()}) == 2
+        shares = {(model, count) for (model, _), count in held.items() if model != "experts"}
+        return len(held) >= 8 and len(shares) == 2
 
     def until_whole(self) -> None:
         self.until(self.is_whole)

@@ -156,6 +156,7 @@ class Pipeline:
         # A body that has killed one model's engine takes its strikes along to the next.
         request.digest = request.digest or digest
         if ticket.streamed:
+            request.writer.has_choices = summary.has_choices
             self.keep_alive.add(request.writer)
             request.resumption = Resumption(
                 request.path,

@@ -32,6 +32,7 @@ class Summary(Struct, frozen=True, gc=False):
     prompt: Prompt
     fields: dict[str, Any] = {}  # those of `NOTED_FIELDS` that a JSON body has
     conversation: int | None = None  # only while a route splits
+    has_choices: bool = False  # several, each with a finish reason of its own
 
 
 def work_for(route: Route, piece: bytes, content_type: str) -> int:
@@ -62,7 +63,15 @@ def summarize(
         prompt = read_prompt(document, seed, route.dialect.api)
     fields = {name: document[name] for name in NOTED_FIELDS.intersection(document)}
     conversation = read_conversation(document, route.dialect.api) if splits else None
-    return Summary(model or None, document.get("stream") is True, prompt, fields, conversation)
+    streamed = document.get("stream") is True
+    has_choices = streamed and _has_choices(document)
+    return Summary(model or None, streamed, prompt, fields, conversation, has_choices)
+
+
+def _has_choices(document: dict[str, Any]) -> bool:
+    prompts = document.get("prompt")
+    is_batch = type(prompts) is list and len(prompts) > 1 and type(prompts[0]) is not int
+    return is_batch or document.get("n") not in (None, 1)
 
 
 def parse_json(body: bytes, nesting: int) -> dict[str, Any]:

@@ -216,7 +216,8 @@ class Relay(Struct, eq=False):
         if last_events.endswith(DONE):
             return True
         dialect, tail = self._dialect, self._writer.tail + last_events + b"\n"
-        has_reason = end is End.ANSWERED and dialect.finish_reason.search(tail)
+        may_end = end is End.ANSWERED and not self._writer.has_choices
+        has_reason = may_end and dialect.finish_reason.search(tail)
         return bool(has_reason or dialect.last_event.search(tail))
 
     def _trouble(self, name: bytes, payload: bytes) -> End | None:

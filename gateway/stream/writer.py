@@ -30,6 +30,7 @@ class Writer(Struct, eq=False):
     is_chunked: bool = False
     is_torn: bool = False  # it stands in the middle of an event
     has_ended: bool = False
+    has_choices: bool = False  # so one finish reason is not the end
     transcript: Transcript | None = None
     meter: Meter | None = None  # it may change what is sent. The tail and the transcript stay whole
     _held_head: tuple[Head, bytes] | None = None

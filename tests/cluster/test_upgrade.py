@@ -19,7 +19,7 @@ from tests.support.processes import http
 from tests.support.ray_cluster import RayCluster
 from tests.support.tenants import entry
 from tests.support.traffic import traffic
-from tests.support.waiting import require_program
+from tests.support.waiting import require_program, thorough
 
 pytestmark = pytest.mark.slow
 ROOT, LAST_RELEASE, KEY = Path(__file__).parents[2], "9559ff4", "sk-of-the-last-release"
@@ -72,7 +72,8 @@ def balanced(cluster, load):
         thread.join()
 
 
-def test_no_request_is_lost(network, launch):
+@pytest.mark.parametrize("goes_back", [False, thorough(True)])
+def test_no_request_is_lost(network, launch, goes_back):
     require_program("git")
     if subprocess.run(["git", "cat-file", "-e", LAST_RELEASE], cwd=ROOT).returncode:
         pytest.skip("needs a clone with the last release in its history")
@@ -136,6 +137,26 @@ def test_no_request_is_lost(network, launch):
         for host in cluster.hosts:
             url = f"http://{host.address}:8000/v1/chat/completions"
             assert [http(url, chat(), key)[0] for key in ("sk-team", "no")] == [200, 401]
+    if not goes_back:
+        return
+
+    launch.file(model := MODEL | {"env": {"RELEASE": "new"}})
+    with head.entered():
+        served.wait(lambda: http(url, chat(), "sk-team")[0] == 401)
+    with traffic(head, ["m"], cluster.hosts, key=KEY) as load, balanced(cluster, load) as taken_out:
+        with out_of_the_balancer(worker) as gateway:
+            install(programs[worker], old)
+            os.kill(gateway, signal.SIGTERM)
+        with out_of_the_balancer(head) as gateway:
+            served.process.terminate()
+            served.process.wait()
+            install(programs[head], old)
+            served = cluster.serve(model, env=secrets)
+            os.kill(gateway, signal.SIGTERM)
+        new_engines = served.until_ready(3) and engines()
+        for replica in served.replicas():
+            assert served.ask("restart", replica["id"]).returncode == 0
+        assert served.until_ready(3) and not engines() & new_engines
 
 
 def is_node_actor(process):

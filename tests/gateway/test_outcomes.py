@@ -331,3 +331,26 @@ def test_usage_is_found_in_each_api(name, usage):
     tail = data({"text": '"usage":{"prompt_tokens":1}', "usage": usage, "more": "x" * 5000})
     tokens = FORWARDED[APIS[name].path].dialect.usage(tail + DONE)
     assert (tokens.prompt, tokens.completion) == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_whole"),
+    [
+        ({"n": 1}, True),
+        ({"prompt": [1, 2]}, True),
+        ({"n": 2}, False),
+        ({"prompt": ["a", "b"]}, False),
+    ],
+)
+async def test_one_finish_reason_does_not_end_a_stream_of_several_choices(rig, fields, is_whole):
+    engine = await rig.upstream()
+
+    @engine.answers
+    async def closes_cleanly(seen):
+        seen.send(stream(event("a") + event("b").replace(b"null", b'"stop"')))
+
+    gateway = await rig.gateway(engine)
+    reply = await gateway.post(
+        {"model": "m", "prompt": "a", "stream": True} | fields, "/v1/completions"
+    )
+    assert (b"replica_failed" not in reply.body) == is_whole
