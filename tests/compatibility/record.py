@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.compatibility import errors, offline, serving
+from tests.compatibility import errors, offline, serving, teams
 from tests.compatibility.subject import RELEASES, Subject
 from tests.support.processes import Launcher
 
@@ -26,6 +26,7 @@ TOPICS = {
         serving.cluster,
         serving.proxy,
         errors.errors,
+        teams.teams,
     )
 }
 

@@ -30,7 +30,7 @@ DOCUMENTED = {
     "status": """nodes name gateway ready reason drained models state wanted queued replicas id
         model restarts url parts node pid gpus cards warnings""",
     "plan": "fits problems notes changes model action restarts clients_wait replicas parts node"
-    " gpus cards",
+    " gpus cards command",
     "doctor": "ok findings node check level text",
 }
 

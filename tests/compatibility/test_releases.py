@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.compatibility.record import TOPICS, observe
+from tests.compatibility.record import observe
 from tests.compatibility.subject import RELEASES, Subject, leaves
 from tests.support.processes import BIN
 from warmgate.engine.control.notes import Notes
@@ -15,7 +15,6 @@ from warmgate.routing.protocol.peer_messages import decode_batch, encode_batch
 from warmgate.routing.protocol.table import GatewayReport, Table
 
 CHECKOUT = Path(__file__).parents[2]
-SLOW = ("cluster", "exit_statuses")
 MESSAGES = {
     "notes.v1": Notes,
     "run.v1": RunRecord,
@@ -25,13 +24,13 @@ MESSAGES = {
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
 
 
-@each_release
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "topic", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in TOPICS]
+    "facts", sorted(RELEASES.glob("*/*.txt")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
-def test_what_it_offered_is_still_there(release, topic, launch):
-    promised = set((release / f"{topic}.txt").read_text().splitlines())
-    found = observe(topic, Subject(CHECKOUT, BIN, release, launch))
+def test_what_it_offered_is_still_there(facts, launch):
+    promised = set(facts.read_text().splitlines())
+    found = observe(facts.stem, Subject(CHECKOUT, BIN, facts.parent, launch))
     gone, new = ("\n  ".join(sorted(facts)) for facts in (promised - found, found - promised))
     assert promised and not gone, f"No longer true:\n  {gone}\nNew since then:\n  {new}"
 

@@ -1,0 +1,3 @@
+nodes:
+  - {name: head, cpus: 2}
+  - {name: worker, cpus: 2}
