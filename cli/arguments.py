@@ -88,6 +88,8 @@ def _split(words: list[str], command: Parser, plan: Parser) -> tuple[list[str], 
     own, engine_flags, bare = sort_words(words, ours)
     if typo := mistyped(words[: words.index("--")] if "--" in words else words, ours):
         command.error(f"unrecognized arguments: {typo[0]}. Did you mean {typo[1]}?")
+    if bare[:2] == ["vllm", "serve"]:
+        command.error(f"leave out `vllm serve`, and write `{command.prog}` in its place.")
     if len(bare) > 1:
         command.error(
             f"{bare[1]} is not a flag, and the model is {bare[0]}. Put JSON in quotes, and turn "

@@ -1,6 +1,8 @@
 """What `serve` and `plan` are given: a file of ours, or a model with vLLM's flags."""
 
 import argparse
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -35,9 +37,20 @@ def given_line(args: argparse.Namespace) -> Line | None:
 
 
 def notices_of(line: Line) -> list[str]:
-    """What means something else here than it did where it was copied from."""
+    """What means something else here than where it was copied from, or may be a slip."""
     retired = (notice for spec in line.config.models for notice in modernise(spec.flags)[1])
-    return list(dict.fromkeys([*line.notices, *retired]))
+    return list(dict.fromkeys([*line.notices, *retired, *_missing_adapters(line.config)]))
+
+
+def _missing_adapters(config: Config) -> Iterator[str]:
+    """An engine looks only at an adapter's first request, and may see other folders than we do."""
+    for spec in config.models:
+        for name, source in spec.adapters.items():
+            if os.path.isabs(source) and not os.path.isdir(source):
+                yield (
+                    f"This machine has no folder {source}, for the adapter {name}. The nodes that "
+                    f"run {spec.name} must have it."
+                )
 
 
 def with_flags(config: Config, args: argparse.Namespace) -> Config:

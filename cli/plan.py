@@ -72,7 +72,7 @@ def _print(plan: Plan) -> None:
         for rank, part in enumerate(replica.parts)
     ]
     if rows:
-        print_table(["REPLICA OF", "NODE", "RANKS", "GPUS", "CPUS"], rows)
+        print_table(["MODEL", "NODE", "RANKS", "GPUS", "CPUS"], rows)
         print()
     for model in dict.fromkeys(replica.model for replica in plan.replicas):
         first = next(replica for replica in plan.replicas if replica.model == model)

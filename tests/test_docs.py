@@ -123,7 +123,7 @@ async def test_the_tables_of_metrics_have_those_of_the_code(rig):
 @each_page
 def test_its_commands_parse(page):
     text = "\n".join(blocks(PAGES[page], "sh", "console")).replace("\\\n", " ")
-    for line in re.findall(r"^(?:\$ |\w+=\S+ )*warmgate ([^#>|\n]*)", text, re.M):
+    for line in re.findall(r"^(?:\$ |\w+=\S+ )*warmgate ([^#>|&\n]*)", text, re.M):
         unknown = parse(shlex.split(line)).engine_flags
         assert all(kind_of(word.split("=")[0]) for word in unknown if word.startswith("--")), line
 

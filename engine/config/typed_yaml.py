@@ -224,7 +224,8 @@ def _describe(kind: types.Type) -> str:
         case types.UnionType():
             return " or ".join(_describe(one) for one in kind.types if one != types.NoneType())
         case types.LiteralType():
-            return " or ".join(f"`{value}`" for value in kind.values)
+            *others, last = (f"`{value}`" for value in kind.values)
+            return f"{', '.join(others)} or {last}" if others else last
         case types.VarTupleType():
             return f"a list, with each item {_describe(kind.item_type)}"
         case types.DictType(value_type=types.StrType()):

@@ -66,6 +66,8 @@ class _Trials:
             return found
         if all(state.problem or demand.model in state.unfit_for for state in self._nodes):
             return "mend one of these nodes, or add one that suits it"
+        if demand.gpu and not any(state.node.gpus for state in self._nodes):
+            return f"add {self._new_nodes(demand, number)}, or set `gpu: 0` to run it on CPUs"
         return f"add {self._new_nodes(demand, number)}, or free as much"
 
     def edit(self, wanted: Mapping[Demand, int], edits: Iterable[Edit]) -> str | None:

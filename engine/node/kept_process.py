@@ -78,7 +78,7 @@ class KeptProcess:
 
 def describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "was killed (SIGKILL), which the kernel does when memory runs out"
+        return "was killed (SIGKILL), either by hand or because memory ran out"
     if status == -signal.SIGBUS:
         return "was ended by a bus error (SIGBUS), which happens when /dev/shm is full"
     if status < 0:

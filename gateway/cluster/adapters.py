@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...routing.balance.slots import adapter_hash
 from ...routing.protocol.table import Table
@@ -27,6 +28,7 @@ class Report(Struct, frozen=True):
     loaded: tuple[str, ...] = ()  # the last used comes last
     problems: dict[str, str] = {}
     loads: int = 0  # in all
+    untried: tuple[str, ...] = ()  # of its problems, those that no request has met of late
 
 
 class Adapters:
@@ -86,7 +88,9 @@ class Adapters:
             if one.entry.adapter_slots and one.entry.model in folders and not one.problem
         ]
         reports = await asyncio.gather(*(_ask(one, folders[one.entry.model]) for one in endpoints))
-        self.reports = {one: r for one, r in zip(endpoints, reports, strict=True) if r}
+        loaded = {name for report in reports if report for name in report.loaded}
+        pairs = zip(endpoints, reports, strict=True)
+        self.reports = {one: _without_mended(report, loaded) for one, report in pairs if report}
         found = {}
         # This node may lack the folder, and a model that is asleep has no engine to ask.
         for model, folder in folders.items():
@@ -116,6 +120,13 @@ async def _ask(endpoint: Endpoint, folder: str) -> Report | None:
     if report and not slots.recent:  # the gateway is newer than the engine
         slots.recent = list(map(adapter_hash, report.loaded))
     return report
+
+
+def _without_mended(report: Report, loaded: set[str]) -> Report:
+    """Once an adapter works at one engine, its requests go there, and no other tries again."""
+    mended = loaded.intersection(report.untried)
+    problems = {name: why for name, why in report.problems.items() if name not in mended}
+    return replace(report, problems=problems)
 
 
 def _subfolders(folder: str) -> set[str]:

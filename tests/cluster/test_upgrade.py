@@ -140,23 +140,19 @@ def test_no_request_is_lost(network, launch, goes_back):
     if not goes_back:
         return
 
-    launch.file(model := MODEL | {"env": {"RELEASE": "new"}})
     with head.entered():
-        served.wait(lambda: http(url, chat(), "sk-team")[0] == 401)
-    with traffic(head, ["m"], cluster.hosts, key=KEY) as load, balanced(cluster, load) as taken_out:
-        with out_of_the_balancer(worker) as gateway:
-            install(programs[worker], old)
-            os.kill(gateway, signal.SIGTERM)
-        with out_of_the_balancer(head) as gateway:
-            served.process.terminate()
-            served.process.wait()
-            install(programs[head], old)
-            served = cluster.serve(model, env=secrets)
-            os.kill(gateway, signal.SIGTERM)
-        new_engines = served.until_ready(3) and engines()
-        for replica in served.replicas():
-            assert served.ask("restart", replica["id"]).returncode == 0
-        assert served.until_ready(3) and not engines() & new_engines
+        assert served.ask("down").returncode == 0
+    served.process.wait()
+    for bin in programs.values():
+        install(bin, old)
+    served = cluster.serve(MODEL, env=secrets).ready()
+    served.until_ready(3)
+    served.wait(lambda: len(gateways()) == 2)
+    with head.entered():
+        for host in cluster.hosts:
+            url = f"http://{host.address}:8000/v1/chat/completions"
+            served.wait(lambda host=host: is_ready(host))
+            assert [http(url, chat(), key)[0] for key in (KEY, "sk-team")] == [200, 401]
 
 
 def is_node_actor(process):

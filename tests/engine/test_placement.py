@@ -154,7 +154,7 @@ def follow(cure, cluster, models):
     named = [models[int(number)] for number in re.findall(r"\bm(\d)\b", cure)]
     if found := re.match(r"lower `replicas` by (\d+)", cure):
         named[0]["replicas"] -= int(found[1])
-    elif found := re.match(r"add (a|\d+) nodes?,? (?:each )?with (.*), or free", cure):
+    elif found := re.match(r"add (a|\d+) nodes?,? (?:each )?with (.*), or (?:free|set)", cure):
         gpus, cpus, memory = (re.search(rf"(\d+) {w}", found[2]) for w in ("GPU", "CPU", "GiB"))
         for _ in range(1 if found[1] == "a" else int(found[1])):
             sizes = [int(size[1]) if size else 0 for size in (cpus, gpus, memory)]

@@ -75,7 +75,7 @@ def test_it_reads_the_same_however_it_is_written(load, old, new):
         ('"007"', '" "', 13, "write a name"),
         ("[chat,", "[chta,", 7, "Did you mean `chat`?"),
         ('[chat, "3.10"]', "# [chat]", 7, "For all models, delete this line"),
-        ("high", "urgent", 8, "`high` or `low` or `normal`"),
+        ("high", "urgent", 8, "`high`, `low` or `normal`"),
         ("weight: 2", "weight: 0", 9, "a number from 0.001"),
         ("weight: 2", "weight: .nan", 9, "a number from 0.001"),
         ("tokens_per_day", "tokens_per_days", 11, "Did you mean `tokens_per_day`?"),

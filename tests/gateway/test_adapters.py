@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 from collections import Counter
 
 import pytest
@@ -122,6 +123,22 @@ async def test_a_broken_adapter_counts_against_no_replica_and_can_fall_back(gate
         assert not (endpoint.problem or endpoint.replica.refusals or endpoint.replica.slots.recent)
     assert (await gateway.post(chat(model="r"))).headers["x-warmgate-model"] == "m"
     await until(lambda: "/no/such" in gateway.inner.adapters.problems().get("bad", ""))
+
+
+async def test_a_problem_is_forgotten_once_the_adapter_works(
+    gateway, replicas, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loader, "RETRY_SECONDS", 0)
+    await serve(gateway, replicas, {"late": str(tmp_path / "late")})
+
+    async def has_failed_everywhere():
+        await gateway.post(chat(secrets.token_hex(), model="late"))
+        return sum(bool(one.problems) for one in gateway.inner.adapters.reports.values()) == 2
+
+    await until(has_failed_everywhere)
+    (tmp_path / "late").mkdir()
+    await text(gateway, "late")
+    await until(lambda: not gateway.inner.adapters.problems())
 
 
 async def test_a_request_waits_for_files_and_a_client_cannot_give_orders(gateway, engine):

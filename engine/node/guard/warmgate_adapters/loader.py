@@ -92,6 +92,7 @@ class Loader:
         self._wanted: dict[str, Version] = {}  # what new requests join
         self._names: set[str] = set()
         self._problems: dict[str, str] = {}
+        self._failed_at: dict[str, float] = {}
         self._downloads: dict[str, asyncio.Task[Path]] = {}
         self._holders: Counter[str] = Counter()  # versions, by their copy
         self._stamps: dict[str, list[str]] = {}  # by folder, where there are no copies
@@ -108,10 +109,12 @@ class Loader:
         return name in self._names
 
     async def report(self, folder: str) -> dict[str, Any]:
+        long_ago = time.monotonic() - RETRY_SECONDS
         return {
             "subfolders": await asyncio.to_thread(files.subfolders, folder) if folder else [],
             "loaded": sorted(self.loaded, key=lambda name: self.loaded[name].used_at),
             "problems": self._problems,
+            "untried": [name for name, at in self._failed_at.items() if at < long_ago],
             "loads": self.loads,
         }
 
@@ -267,6 +270,7 @@ class Loader:
         asyncio.get_running_loop().call_later(LINGER_SECONDS, delete)
 
     def _failure(self, order: Order, why: BaseException) -> AdapterError:
+        self._failed_at[order.name] = time.monotonic()
         self._problems[order.name] = message = f"The adapter {order.name} cannot be loaded: {why}"
         return AdapterError(422, "adapter_failed", message)
 
