@@ -37,6 +37,8 @@ DOCUMENTED = {
 
 def fields(name, text):
     for path, value in leaves(json.loads(text)):
+        if value is None:
+            continue  # It says nothing of the field's type, and a later release may fill it in.
         if name not in DOCUMENTED or path.rpartition(".")[2] in DOCUMENTED[name].split():
             kind = "number" if type(value) in (int, float) else type(value).__name__
             yield f"{name}: {re.sub(r'[0-9]+]', ']', path)} is a {kind}"

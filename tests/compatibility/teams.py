@@ -69,6 +69,7 @@ def teams(subject):
 
     facts += fields("usage", wait_for(usage))
     facts += metrics("gateway", http(f"{url}/metrics", key="sk-admin")[2])
-    facts += fields("access log", (launch.folder / "access.log").read_text().splitlines()[0])
+    log = (launch.folder / "access.log").read_text().splitlines()
+    facts += fields("access log", next(line for line in log if json.loads(line)["model_route"]))
     lines = subject.run("key").stdout.splitlines()
     return [*facts, f"key prints {len(lines)} lines, with sha256: {'sha256:' in lines[1]}"]
