@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.support.processes import warmgate
+
+pytestmark = pytest.mark.slow
 
 
 def test_chats_and_a_trace(launch):

@@ -6,6 +6,8 @@ import pytest
 from tests.support.processes import warmgate
 from warmgate.engine.config.engine_args import parse_flags
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from tests.support.controlled import Controlled, model
 from tests.support.virtual_time import in_virtual_time
 
+pytestmark = pytest.mark.slow
+
 
 async def with_sick(count, replicas, *gpus):
     world = await Controlled(*gpus).serve(model(replicas=replicas))

@@ -11,6 +11,8 @@ from tests.support.controlled import Controlled, model
 from tests.support.virtual_time import in_virtual_time, now
 from tests.support.waiting import thorough
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [{"gpu": 1}, {"gpu": 1}, {"gpu": 0.5}, {"gpu": 0.3}, {"tensor_parallel": 2}, {"gpu": 0}]
 NOTICE_SECONDS = 3  # for the controller to learn of room that it has not itself made for a roll
 

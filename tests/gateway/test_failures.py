@@ -16,6 +16,8 @@ from warmgate.routing import health
 from warmgate.routing.protocol.table import ModelEntry
 from warmgate.routing.strikes import BAN_SECONDS, HEAVY, LIGHT, Strike, Strikes
 
+pytestmark = pytest.mark.slow
+
 ABORTED = b'{"choices":[{"finish_reason":"abort"}]}'
 
 

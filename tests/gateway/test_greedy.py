@@ -24,6 +24,8 @@ from warmgate.gateway.routes import FORWARDED
 from warmgate.gateway.server import clients, connection
 from warmgate.gateway.server.buffers import ANSWERS, ARRIVING, CONNECTIONS, KEPT
 
+pytestmark = pytest.mark.slow
+
 LARGE = b'"%b"' % (b"x" * 2_000_000)
 LIVEZ = b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n"
 

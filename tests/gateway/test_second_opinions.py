@@ -12,6 +12,8 @@ from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.routing.protocol.table import ModelEntry
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_request_that_no_engine_has_room_for_holds_up_nobody(rig, engine):
     """As vLLM answers when `n` is above max_num_queued_reqs."""

@@ -18,6 +18,8 @@ from warmgate.gateway.cluster import catalog
 from warmgate.routing import health, outliers, retry
 from warmgate.routing.protocol.table import ModelEntry
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("sick", [1, 2, 3])
 @pytest.mark.parametrize("status", [500, 502, 503, 429, None])

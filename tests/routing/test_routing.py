@@ -11,6 +11,8 @@ from bench.workloads import make_trace
 from warmgate.routing.balance.policies import PowerOfTwo, RoundRobin
 from warmgate.routing.balance.prefix_policy import PrefixPolicy
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def arrivals(name):
@@ -74,7 +76,6 @@ def at_the_peak(**setting):
     return Simulation(Setting(replicas=[HARDWARE] * 4, **setting)).run(prepare(trace, 1.2))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("speed", [1, 5])
 def test_at_the_peak_waiting_here_beats_waiting_in_the_engines(speed):
     held, pushed = at_the_peak(speed=speed), at_the_peak(speed=speed, policy=AtOnce)
@@ -82,7 +83,6 @@ def test_at_the_peak_waiting_here_beats_waiting_in_the_engines(speed):
     assert sum(held.duration) < sum(pushed.duration) and not held.refused
 
 
-@pytest.mark.slow
 def test_at_the_peak_many_gateways_schedule_as_one():
     one, many = at_the_peak(gateways=1), at_the_peak(gateways=8)
     assert many.mean_first_token < 1.1 * one.mean_first_token

@@ -11,6 +11,8 @@ from warmgate.routing.balance.policies import PowerOfTwo
 from warmgate.routing.balance.prefix_policy import PrefixPolicy
 from warmgate.routing.protocol.table import Limits
 
+pytestmark = pytest.mark.slow
+
 
 def traffic(rng, count, per_second, sizes):
     at, earlier, trace = 0.0, [[0]], []

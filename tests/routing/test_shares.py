@@ -13,6 +13,8 @@ from warmgate.routing.protocol.peer_messages import Reading, decode_batch, encod
 from warmgate.routing.schedule.contest import IN_USE_SECONDS
 from warmgate.routing.schedule.ticket import Priority, Reason
 
+pytestmark = pytest.mark.slow
+
 HIGH, LOW = {"priority": Priority.HIGH}, {"priority": Priority.LOW}
 
 
