@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 from typing import Annotated
 from urllib.request import Request, urlopen
@@ -90,12 +91,18 @@ def test_each_dialect_keeps_the_hits_of_plain_chat(ports):
 
 
 def test_a_named_session_stays_warm_where_its_hashes_part(ports):
+    def has_heard_the_end(port):
+        page = http(f"http://127.0.0.1:{port}/metrics")[2]
+        return set(re.findall(rb"warmgate_replica_requests{.*} (.*)", page)) == {b"0.0"}
+
+    def turn(session, number):
+        body = chat(f"{number} [unread]{words(256, session)}")
+        answer = ask(ports, "chat", body, **{"X-Session-ID": f"s{session}"})
+        wait_for(lambda: all(map(has_heard_the_end, [next(ports), next(ports)])))
+        return answer
+
     for session in range(5):
-        text = words(256, session)
-        first, second = (
-            ask(ports, "chat", chat(f"{n} [unread]{text}"), **{"X-Session-ID": f"s{session}"})
-            for n in range(2)
-        )
+        first, second = turn(session, 0), turn(session, 1)
         assert second[0]["chosen"] == first[0]["chosen"] and second[1] > 200
         assert second[0]["candidates"][0]["cached_tokens"] > 50
 
