@@ -25,10 +25,14 @@ def run(args: argparse.Namespace) -> None:
             return
         if not any(node.drained for node in status.nodes if node.name in names):
             raise Failure(f"The drain of {args.node} has been undone.")
-        if (line := "; ".join(f"{r.id} is {r.state}" for r in here)) != said:
-            print(f"Waiting: {(said := line)}.", flush=True)
         own = [r for r in status.replicas if r.model in {one.model for one in here}]
-        stuck = [r for r in own if r.state != ReplicaState.READY and not r.parts and r.reason]
+        roomless = [r for r in own if r.state != ReplicaState.READY and not r.parts and r.reason]
+        # One that waits and is not blocked will get another model's room, or a new node.
+        stuck = [r for r in roomless if r.blocked or r.state != ReplicaState.WAITING]
+        line = "; ".join(f"{r.id} is {r.state}" for r in here) + "."
+        line += "".join(f" {r.id}: {r.reason}" for r in roomless if r not in stuck)
+        if line != said:
+            print(f"Waiting: {(said := line)}", flush=True)
         if not stuck or any(r.state != ReplicaState.READY for r in own if r not in stuck):
             moved_at = time.monotonic()
         elif time.monotonic() - moved_at > _STUCK_SECONDS:

@@ -6,6 +6,7 @@ from ...routing.protocol.table import LiveAdapters, ModelEntry
 from ..config.spec import ModelSpec
 from ..decisions.outliers import Replacements
 from ..decisions.scaling import Load, Scaler
+from ..decisions.swapping import IDLE_SECONDS
 from .clock import Clock
 from .gateways import Gateways
 from .notes import ModelNote
@@ -150,6 +151,13 @@ class Model:
 
     def scale(self, load: Load) -> None:
         self._scaler.observe(self.wanted.scaling, self.wanted.target_requests, load, self._now())
+        holders = self.holders
+        is_stranded = any(r.is_drained for r in holders) and any(
+            r.lacks_room for r in self.replicas
+        )
+        # An idle replica that has to move is not worth another model's room.
+        if is_stranded and self.idle_seconds(len(holders)) >= IDLE_SECONDS:
+            self._scaler.count = min(self._scaler.count, len(holders) - 1)
 
     def idle_seconds(self, count: int) -> float:
         return self._scaler.idle_seconds(count, self._now())

@@ -106,6 +106,10 @@ class Replica:
         return self.reason.cause is Cause.NO_ROOM
 
     @property
+    def is_drained(self) -> bool:
+        return any(node.is_drained for node in self.nodes)
+
+    @property
     def awaits_node(self) -> bool:
         return self.growth.cause is Cause.NODE_COMING
 

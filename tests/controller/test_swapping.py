@@ -240,3 +240,30 @@ async def test_under_shifting_load_every_request_is_held_and_then_served(seed):
         assert max((await longest_waits(world, draw.choice([5, 110]))).values()) < 100
     assert_none_was_refused(world)
     assert not world.cluster.overasked
+
+
+@pytest.mark.parametrize("other_load", [0, 1])
+@pytest.mark.parametrize("moved", [sleeper("a"), model("a")], ids=["sleeper", "fixed"])
+@in_virtual_time
+async def test_a_needed_replica_on_a_drained_node_takes_anothers_room(moved, other_load):
+    world = await Controlled(1, 1).serve(moved, sleeper("b"))
+    await use(world, "a", "b")
+    world.load.update(a=1, b=other_load)
+    [old] = world.serving("a")
+    world.drain(old.node)
+    waits = await longest_waits(world, 12 if other_load else 30)
+    await world.until(lambda: not old.is_running, 30)
+    assert waits["a"] == 0 and running(world) == "a"
+
+
+@in_virtual_time
+async def test_an_idle_replica_on_a_drained_node_sleeps_and_disturbs_nobody():
+    world = await Controlled(1, 1).serve(*map(sleeper, "ab"))
+    await use(world, "a", "b")
+    [old], [other] = world.serving("a"), world.serving("b")
+    world.drain(old.node)
+    await world.until(lambda: world.model("a").state == "asleep" and not old.is_running, 10)
+    assert other.is_running
+    await use(world, "a")
+    assert running(world) == "a"
+    assert_none_was_refused(world)

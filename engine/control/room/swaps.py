@@ -87,10 +87,10 @@ class Swaps:
         return plan_swaps(claims, usages, later, hold_seconds), True
 
     def _claims(self, model: Model, states: Sequence[NodeState]) -> list[Claim]:
-        """A replica beyond the model's count only replaces another, and takes nobody's room."""
+        """One that only replaces another takes nobody's room, unless that one must leave."""
         waiting = (r for r in model.replicas if r.needs_room and not self._files.problem(r.spec))
         lately = self._context.clock.now() - self._context.config().gateway.limits.start_seconds / 4
-        places = range(len(model.holders), model.count)
+        places = range(sum(not holder.is_drained for holder in model.holders), model.count)
         return [
             Claim(
                 replica.id,
