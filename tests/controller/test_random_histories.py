@@ -244,9 +244,9 @@ class CrowdedHistory(History):
     ("kind", "seed"),
     [
         *((History, seed) for seed in range(12)),
-        *((CrowdedHistory, seed) for seed in range(2)),
+        *((CrowdedHistory, seed) for seed in (0, 51)),
         *(thorough(History, seed) for seed in range(12, 300)),
-        *(thorough(CrowdedHistory, seed) for seed in range(2, 100)),
+        *(thorough(CrowdedHistory, seed) for seed in range(1, 100) if seed != 51),
     ],
 )
 @in_virtual_time

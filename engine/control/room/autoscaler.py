@@ -68,12 +68,17 @@ class Autoscaler:
         """Takes Ray's answers, and so frees the room of requests that have been granted."""
         if not self._pending:
             return
-        for key, pending in list(self._pending.items()):
+        granted = {}
+        for key, pending in self._pending.items():
             nodes = await self._ray.granted_on(pending.id)
             if nodes and self._nodes.by_id.keys() >= set(nodes):
-                self._granted[key] = pending.request
+                granted[key] = pending.request
+        if granted:
+            self._granted |= granted
+            # Ray would give the freed room to another request. `act` makes those again.
+            for key in sorted(self._pending, key=granted.__contains__):
                 await self._cancel(key)
-        if self._nodes.can_grow:
+        elif self._nodes.can_grow:
             refused = await self._ray.refused([pending.id for pending in self._pending.values()])
             for key, pending in self._pending.items():
                 if pending.id in refused:
