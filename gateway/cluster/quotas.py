@@ -20,6 +20,7 @@ from .peer_link import PeerLink
 
 ROUND_SECONDS = 0.01
 _MOST_PAUSES = 5
+_TURNS_TO_HEAR = 2  # one reads the socket, and one its message
 _BYTES_PER_TOKEN = 4
 _DAY_ZERO = datetime.date(1970, 1, 1)
 
@@ -37,7 +38,7 @@ class Quotas:
         self._links: dict[str, PeerLink] = {}
         self._untold: dict[str, Spent] = {}
         self._in_transit: dict[str, Spent] = {}
-        self._is_telling = False
+        self._telling: asyncio.Task[None] | None = None
 
     def set_tenants(self, tenants: Iterable[Tenant]) -> None:
         # One with running requests stays, so that they still count if its limits come back.
@@ -120,16 +121,17 @@ class Quotas:
         spent.tokens += tokens
         spent.today += today
         spent.running = account.running
-        if not self._is_telling:
-            self._is_telling = True
-            asyncio.get_running_loop().call_soon(self._next_round)
+        self._telling = self._telling or asyncio.create_task(self._tell())
 
-    def _next_round(self) -> None:
-        self._in_transit = {}
-        self._send_untold()
-        self._is_telling = bool(self._in_transit)
-        if self._is_telling:
-            asyncio.get_running_loop().call_later(ROUND_SECONDS, self._next_round)
+    async def _tell(self) -> None:
+        """One turn of a busy loop can outlast a round, so it also gets turns to write and read."""
+        while self._untold:
+            self._send_untold()
+            await asyncio.sleep(0)
+            await asyncio.sleep(ROUND_SECONDS)
+            for _ in range(_TURNS_TO_HEAR):
+                await asyncio.sleep(0)
+        self._in_transit, self._telling = {}, None
 
     def _send_untold(self) -> None:
         if self._untold:

@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import socket
+import time
 from collections import Counter
 
 import aiohttp
@@ -14,6 +15,7 @@ from tests.support.gateways import CHAT, TOKEN, chat
 from tests.support.tenants import as_, set_tenants, tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import until
+from warmgate.gateway.cluster.quotas import ROUND_SECONDS
 from warmgate.routing.protocol.peer_messages import PEER_PROTOCOL, Spent, decode_batch
 
 A = as_("a")
@@ -98,6 +100,19 @@ async def test_a_burst_gets_the_limit_once(rig, engine, at):
     replies = await asyncio.gather(*(both[at[n % len(at)]].post(headers=A) for n in range(100)))
     counts = Counter(reply.status for reply in replies)
     assert 30 <= counts[200] <= 36 and counts[200] + counts[429] == 100
+
+
+@pytest.mark.parametrize("wave", [15, 25])
+async def test_so_does_a_burst_in_waves_that_keeps_the_gateways_busy(rig, engine, wave):
+    both, sent = await rig.peers(2, engine, tenants=limited(requests_per_minute=30)), []
+    for _ in range(4):
+        sent += [gateway.later(headers=A) for gateway in both * wave]
+        await asyncio.sleep(0)
+    burst = asyncio.gather(*sent)
+    while not burst.done():
+        time.sleep(2 * ROUND_SECONDS)  # as other work holds up each turn of the loop
+        await asyncio.sleep(0)
+    assert 30 <= sum(reply.ok for reply in await burst) <= 36
 
 
 async def test_places_are_counted_over_all_gateways_and_freed_however_a_request_ends(rig, engine):
