@@ -89,9 +89,11 @@ def test_without_a_spare_gpu_requests_are_held_and_a_bad_version_is_undone(live)
         [back] = live.until("m", "roll stopped", 1)
         assert given_to(back["parts"][0])[1]["VERSION"] == "2"
         assert "invalid int value" in live.served.ask("status").stdout
-        [discarded] = re.findall(r"(\S+) did not start", live.model("m")["reason"])
+        # Either rank may fail first, and the other is then stopped before it has said anything.
+        reason = live.model("m")["reason"]
+        [(discarded, rank)] = re.findall(r"(\S+) did not start. The engine of rank (\d)", reason)
         live.served.wait_for_output(f"{discarded}  stopped")
-        assert "usage:" in live.served.ask("logs", discarded).stdout
+        assert "usage:" in live.served.ask("logs", discarded, "--rank", rank).stdout
 
         live.write(second | {"tensor_parallel": 4})
         live.served.wait(lambda: "needs 4 GPUs" in live.model("m")["reason"])
