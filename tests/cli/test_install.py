@@ -1,40 +1,24 @@
-"""warmgate as users install it: in an empty environment, away from the checkout."""
+"""A wheel is installed for the tests in `real_vllm/two_replicas`."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.waiting import require_program, thorough
+from tests.support.installed import copy_of_source, installed, run
+from tests.support.waiting import require_program
 
-pytestmark = pytest.mark.vllm
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+pytestmark = [pytest.mark.vllm, pytest.mark.thorough]
 
 
-@pytest.mark.parametrize("way", ["wheel", thorough("git")])
-def test_it_serves_the_real_model(launch, chat_model, way):
+def test_from_a_git_url_it_serves_the_real_model(launch, chat_model):
     require_program("git")
-    folder, source = launch.folder, launch.folder / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
-    if way == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=folder)
-        [what] = folder.glob("warmgate-*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
-            run(*git, *words, cwd=source)
-        what = f"git+file://{source}"
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    run(folder / "env/bin/pip", "install", what, cwd=folder)
+    folder, source = launch.folder, copy_of_source(launch.folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
+        run(*git, *words, cwd=source)
+    program = installed(f"git+file://{source}", folder / "env")
     shutil.rmtree(source)
-    served = launch.serve(chat_model, program=folder / "env/bin/warmgate", cwd=folder).ready(400)
+    served = launch.serve(chat_model, program=program, cwd=folder).ready(400)
     answer = served.sdk().completions.create(
         model=chat_model, prompt="1, 2, 3,", max_tokens=2, temperature=0
     )

@@ -2,19 +2,18 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import threading
-from pathlib import Path
 
 import pytest
 
 from bench.family import command_of, is_running
 from tests.support.gateways import chat
 from tests.support.gpu_node import program
+from tests.support.installed import ROOT, copy_of_source, run, wheel
 from tests.support.processes import http
 from tests.support.ray_cluster import RayCluster
 from tests.support.tenants import entry
@@ -22,18 +21,8 @@ from tests.support.traffic import traffic
 from tests.support.waiting import require_program, thorough
 
 pytestmark = pytest.mark.slow
-ROOT, LAST_RELEASE, KEY = Path(__file__).parents[2], "9559ff4", "sk-of-the-last-release"
+LAST_RELEASE, KEY = "9559ff4", "sk-of-the-last-release"
 MODEL = {"name": "m", "source": "m", "engine": "sim", "replicas": 3, "gpu": 0}
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def wheel(source, folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source)
-    return next(folder.glob("*.whl"))
 
 
 def environment(folder):
@@ -77,9 +66,9 @@ def test_no_request_is_lost(network, launch, goes_back):
     require_program("git")
     if subprocess.run(["git", "cat-file", "-e", LAST_RELEASE], cwd=ROOT).returncode:
         pytest.skip("needs a clone with the last release in its history")
-    folder, left_out = launch.folder, shutil.ignore_patterns(".*", "*.egg-info", "build")
+    folder = launch.folder
     old = wheel(f"git+file://{ROOT}@{LAST_RELEASE}", folder / "old")
-    new = wheel(shutil.copytree(ROOT, folder / "source", ignore=left_out), folder / "new")
+    new = wheel(copy_of_source(folder), folder / "new")
     (keys := folder / "keys").write_text(f"sk-another, {KEY}\n", encoding="utf-16")
     secrets, cluster = {"WARMGATE_API_KEYS_FILE": str(keys)}, RayCluster(launch, network)
     programs = {}

@@ -3,18 +3,23 @@ import shutil
 
 import pytest
 
+from tests.support.installed import copy_of_source, installed, wheel
 from tests.support.models import CHAT_MODEL, vllm_path
 from tests.support.processes import Launcher
 
 
 @pytest.fixture(scope="package")
 def served(tmp_path_factory):
-    """With an empty model cache, as on a new machine."""
+    """As on a new machine: from a wheel, away from the checkout, and with an empty model cache."""
     vllm_path()
-    launcher = Launcher(tmp_path_factory.mktemp("two-replicas"))
-    env = {"HF_HUB_CACHE": str(launcher.folder / "hub")}
+    folder = tmp_path_factory.mktemp("two-replicas")
+    source = copy_of_source(folder)
+    program = installed(wheel(source, folder), folder / "env")
+    shutil.rmtree(source)
+    options = {"env": {"HF_HUB_CACHE": str(folder / "hub")}, "program": program, "cwd": folder}
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']
-    with contextlib.closing(launcher):
-        yield launcher.serve(CHAT_MODEL, "--replicas", 2, "--", *flags, env=env).ready(500)
-    shutil.rmtree(env["HF_HUB_CACHE"])
+    with contextlib.closing(Launcher(folder)) as launcher:
+        yield launcher.serve(CHAT_MODEL, "--replicas", 2, "--", *flags, **options).ready(500)
+    shutil.rmtree(folder / "hub")
+    shutil.rmtree(folder / "env")

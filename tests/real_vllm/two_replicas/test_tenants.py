@@ -19,7 +19,7 @@ def cached_tokens(usage):
 def test_only_its_owner_hits_a_private_prefix(served, launch):
     tenants = [entry("a", private_cache=True, priority="high"), entry("b", priority="low")]
     file = launch.file(tenants=[*tenants, entry("c")])
-    engine = served.until_ready(2)[0]["url"]
+    engine = served.replicas(state="ready")[0]["url"]  # an earlier test may have killed the other
     proxy = launch.proxy([engine], "-c", file, env={"WARMGATE_UPSTREAM_KEYS": served.token})
     for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
         text = f"{path} " + "Nobody else is to know of this. " * 20
