@@ -44,6 +44,7 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"access-control-allow-credentials",
     b"access-control-expose-headers",
 }
+_NOR_LENGTH = _NOT_TO_CLIENT | {b"content-length"}  # with one, an error event would not fit
 _EXPOSED = ", ".join(
     ["x-request-id", "x-warmgate-replica", "retry-after", "x-warmgate-model"]
     + ["retry-after-ms", "x-should-retry"]
@@ -83,12 +84,17 @@ def to_engine(headers: RawHeaders, priority: int | None) -> bytes:
     return b"%bX-Vllm-Priority: %d\r\n" % (_without(headers, _NOR_PRIORITY), priority)
 
 
-def to_client(headers: RawHeaders) -> bytes:
-    return _without(headers, _NOT_TO_CLIENT)
+def to_client(headers: RawHeaders, is_stream: bool) -> bytes:
+    return _without(headers, _NOR_LENGTH if is_stream else _NOT_TO_CLIENT)
 
 
 def encode(headers: dict[str, str]) -> bytes:
     return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
+
+
+def decode(lines: bytes) -> dict[str, str]:
+    """Of what this gateway has encoded."""
+    return dict(line.split(": ") for line in lines.decode().splitlines())
 
 
 def _without(headers: RawHeaders, dropped: frozenset[bytes]) -> bytes:

@@ -9,7 +9,6 @@ from typing import Any
 MAX_HELD_BYTES = 16 * 2**20
 
 # Lines end in LF, CRLF or CR, and an empty line ends an event.
-_EMPTY_LINES = (b"\n\n", b"\n\r", b"\r\r")
 _EVENT = re.compile(rb"(?:[^\r\n]++(?:\r\n|\r|\n|\Z))++")
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*+[\r\n]++)++")
@@ -22,7 +21,7 @@ def are_comments(events: bytes) -> bool:
 
 def whole_events_end(data: bytes) -> int:
     """The length of the longest start of `data` that ends with an empty line."""
-    start = max(data.rfind(pair) for pair in _EMPTY_LINES)
+    start = max(data.rfind(b"\n\n"), data.rfind(b"\n\r"), data.rfind(b"\r\r"))
     if start < 0:
         return 0
     return start + 3 if data[start + 1 : start + 3] == b"\r\n" else start + 2

@@ -27,9 +27,7 @@ class Meter:
     def begin(self, head: Head) -> None:
         self._is_stream, self._is_error = head.is_event_stream, head.status >= 400
         if not (head.is_json or head.is_event_stream):  # vLLM's embeddings as plain bytes
-            for name, value in head.headers:
-                if name.lower() == b"metadata":
-                    self.tokens = self._dialect.usage(value)
+            self.tokens = self._dialect.usage(head.fields.get(b"metadata", b"")) or self.tokens
 
     def feed(self, data: bytes, is_last: bool) -> bytes:
         """Takes whole events, or a piece of a body. Returns what the client gets of it."""
@@ -40,7 +38,7 @@ class Meter:
             self.tokens = dialect.usage(joined := self._before + data) or self.tokens
             self._before = b"" if is_last else joined[-USAGE_BYTES:]
             return data
-        self.extra_events += data.count(b"\ndata:", data.find(b"data:") + 1)
+        self.extra_events += data.partition(b"data:")[2].count(b"\ndata:")
         if not (counts := dialect.counts(data)):
             return data
         self._counts |= counts  # Messages may give the prompt's only in its first event

@@ -13,7 +13,7 @@ _EVENT_END = b"\n\n\r\n"  # and the end of its chunk
 
 
 def has_notes(head: Head) -> bool:
-    return any(name.lower() == REPLAY for name, _ in head.headers)
+    return REPLAY in head.fields
 
 
 class NoteTaker:

@@ -51,7 +51,7 @@ class Writer(Struct, eq=False):
         return len(self._before_last) + len(self._last)
 
     def begin(self, head: Head, own: bytes, whole_body: bytes | None = None) -> None:
-        self.status, self.is_stream, passed = head.status, head.is_event_stream, head.headers
+        self.status, self.is_stream = head.status, head.is_event_stream
         if meter := self.meter:
             meter.begin(head)
             meter.feed(whole_body or b"", whole_body is not None)
@@ -60,8 +60,6 @@ class Writer(Struct, eq=False):
                 return
         if head.is_event_stream:
             own += b"X-Accel-Buffering: no\r\n"
-            # With a length, an error event would not fit.
-            passed = [pair for pair in passed if pair[0].lower() != b"content-length"]
         if head.length is None or head.is_event_stream:
             self.is_chunked = self.version >= HttpVersion11
             self.keep_alive &= self.is_chunked
@@ -73,7 +71,7 @@ class Writer(Struct, eq=False):
         line = _STATUS_LINES.get(head.status) or b"HTTP/1.1 %d \r\n" % head.status
         body = b"" if whole_body is None else self._framed(whole_body, True)
         self._last = body
-        start = b"%b%b%b\r\n" % (line, headers.to_client(passed), own)
+        start = b"%b%b%b\r\n" % (line, headers.to_client(head.headers, self.is_stream), own)
         if len(body) > _COPIED_BYTES:
             self._send(start)
             self._send(body)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import socket
 import termios
 from collections.abc import Callable
@@ -11,32 +12,38 @@ from typing import NamedTuple, Protocol, cast
 import httptools
 
 _MAX_HEAD_BYTES = 2**20
-# How a read of each length begins if it is exactly one chunk, of an event and not a comment.
-_OPENINGS = {
-    len(b"%x" % size) + size + 4: (b"%x\r\nd" % size, b"%x\r\ne" % size) for size in range(2, 2048)
+# How long a read is, by its first bytes, if it is exactly one chunk, of an event and not a comment.
+_LENGTHS = {
+    (b"%x\r\n%b" % (size, field))[:6]: len(b"%x" % size) + size + 4
+    for size in range(8, 2048)
+    for field in (b"data", b"event")
 }
+
+
+@functools.lru_cache(16)
+def _kinds(content_type: bytes) -> tuple[bool, bool]:
+    kind = content_type.partition(b";")[0].strip().lower()
+    return kind == b"text/event-stream", kind == b"application/json"
 
 
 class Head:
     def __init__(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.status = status
         self.headers = headers
-        self.length: int | None = 0 if status in (204, 304) else None
-        chunked = self.is_event_stream = self.is_json = packed = False
-        for name, value in headers:
-            if (name := name.lower()) == b"content-length":
-                self.length = int(value)
-            elif name == b"content-type":
-                kind = value.partition(b";")[0].strip().lower()
-                self.is_event_stream = kind == b"text/event-stream"
-                self.is_json = kind == b"application/json"
-            elif name == b"transfer-encoding":
-                chunked = value.lower().rstrip().endswith(b"chunked")
-            elif name == b"content-encoding":
-                packed = value.lower() != b"identity"
-        self.is_event_stream &= not packed
-        self.is_json &= not packed
-        self.ends_at_close = self.length is None and not chunked
+        self.fields = fields = {name.lower(): value for name, value in headers}
+        self.length: int | None = None
+        if b"content-length" in fields:
+            self.length = int(fields[b"content-length"])
+        elif status in (204, 304):
+            self.length = 0
+        is_packed = fields.get(b"content-encoding", b"identity").lower() != b"identity"
+        kind = b"" if is_packed else fields.get(b"content-type", b"")
+        self.is_event_stream, self.is_json = _kinds(kind)
+
+    @property
+    def ends_at_close(self) -> bool:
+        codings = self.fields.get(b"transfer-encoding", b"")
+        return self.length is None and not codings.lower().rstrip().endswith(b"chunked")
 
     def with_length(self, length: int) -> "Head":
         others = [pair for pair in self.headers if pair[0].lower() != b"content-length"]
@@ -99,14 +106,9 @@ class UpstreamConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         # A token is nearly always one read, which is one chunk of whole events. It needs no parser.
-        if (
-            self._fast_path
-            and (openings := _OPENINGS.get(len(data)))
-            and data.startswith(openings)
-            and data.endswith(b"\n\n\r\n")
-        ):
+        if self._fast_path and _LENGTHS.get(data[:6]) == len(data) and data[-4:] == b"\n\n\r\n":
             for mark in self._marks:
-                if data.rfind(mark) >= 0:
+                if data.rpartition(mark)[1]:  # quicker than `in` or `find`
                     break
             else:
                 self._pool.heard = True

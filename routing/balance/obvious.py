@@ -6,28 +6,37 @@ very busy. Each other would have to compute what it lacks, whatever else it cost
 
 from collections.abc import Sequence
 from math import sqrt
+from operator import attrgetter
 
 from ..cache.prompt import Prompt
-from .prefix_policy import PREFIX
+from .prefix_policy import cost_at_warmest
 from .replica import Replica
-from .router import Router, Weighing
+from .router import Router
+
+_speed = attrgetter("prefill.speed")
 
 
-def weigh_contenders(
-    router: Router, prompt: Prompt, replicas: Sequence[Replica], now: float
-) -> Weighing:
-    """All replicas, or only one. Either way, `PREFIX` chooses the same."""
-    matches = [replica.index.match(prompt) for replica in replicas]
-    *others, best = sorted(matches)
-    warm = replicas[matches.index(best)]
-    if others and others[-1] < best and not prompt.session and now >= warm.failing_until:
-        alone = router.weigh(prompt, [warm], now, [best])
-        request, [candidate] = alone.request, alone.candidates
-        # In these cases a copy elsewhere is not all waste, or the cache may not be as we think.
-        if not (request.common_tokens or request.unheard_share or candidate.sharers > 1):
-            fastest = max([replica.prefill.speed for replica in replicas]) / warm.prefill.speed
-            matched = prompt.size_of(others[-1]) / (prompt.size or 1)
-            cost = PREFIX.costs(request, alone.candidates)[0]
-            if cost * sqrt(fastest) < request.prompt_tokens * (1 - matched):
-                return alone
-    return router.weigh(prompt, replicas, now, matches)
+def obvious_choice(
+    router: Router, prompt: Prompt, replicas: Sequence[Replica], matches: list[int], now: float
+) -> int | None:
+    """The position of the replica that `PREFIX` would choose, or None if it must be asked."""
+    if len(matches) == 1:
+        return 0
+    second, best = sorted(matches)[-2:]
+    if second == best or prompt.session or router.is_cut_off:
+        return None
+    warm, block = replicas[at := matches.index(best)], prompt.hashes[best - 1]
+    # In the last two cases a copy elsewhere is not all waste.
+    if now < warm.failing_until or warm.index.users(block) > 1 or router.forks.is_common(block):
+        return None
+    scale, ends = replicas[0].scale, prompt.ends
+    per_byte = 1 / scale.bytes_per_token
+    cost = cost_at_warmest(
+        (ends[-1] - ends[best - 1] * scale.hashes.share) * per_byte,
+        warm.owned + warm.unowned,
+        warm.prefill.backlog(now) * per_byte if warm.owned else 0.0,
+        warm.context_bytes * per_byte,
+        scale.reply_bytes * per_byte,
+    )
+    slowness = sqrt(max(map(_speed, replicas)) / warm.prefill.speed)
+    return at if cost * slowness < (ends[-1] - prompt.size_of(second)) * per_byte else None

@@ -63,7 +63,7 @@ class Router:
         self.strikes = Strikes()
         self.adapters = Popularity()
         self._count = 0
-        self._forks = Forks()
+        self.forks = Forks()
         self._sessions = Sessions()
 
     def weigh(
@@ -98,10 +98,10 @@ class Router:
         best = max(matches)
         if prompt.session:
             self._sessions.credit(prompt, replicas, candidates, prompt.size_of(best))
-        is_common = best > 0 and self._forks.is_common(hashes[best - 1])
+        is_common = best > 0 and self.forks.is_common(hashes[best - 1])
         request = Request(
             prompt.size * per_byte,
-            prompt.session or self._forks.conversation(prompt),
+            prompt.session or self.forks.conversation(prompt),
             ends[best - 1] * per_byte if is_common else 0.0,
             _unheard_share(replicas) if self.is_cut_off else 0.0,
             replicas[0].scale.reply_bytes * per_byte,
@@ -216,7 +216,7 @@ class Router:
         if self.on_begin:
             self.on_begin(flight)
         is_fork = 0 < flight.cached < len(flight.hashes)
-        self._forks.note(flight.hashes[flight.cached - 1] if is_fork else None)
+        self.forks.note(flight.hashes[flight.cached - 1] if is_fork else None)
         if flight.session:
             self._sessions.begin(flight)
         if (share := flight.share) and self.accounts:

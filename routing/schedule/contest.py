@@ -14,6 +14,7 @@ from .shares import Shares
 from .ticket import LONG_AGO, Claim, Priority
 
 IN_USE_SECONDS = 60.0  # after its last request
+_NOTED_SECONDS = 1.0
 # Of all places, the share that lower priorities leave free: at least, and at most.
 _FEWEST_KEPT, _MOST_KEPT = 1 / 32, 1 / 8
 _KEPT_CACHE = 1 / 16  # of each replica's
@@ -40,7 +41,7 @@ class Contest:
         self.has_changed = False  # any delay, since `set_waiting`
         self._levels: dict[int, _Level] = {}  # by priority
         self._last: Share | None = None
-        self._open_until = self._calm_from = -inf
+        self._open_until = self._calm_from = self._noted_until = -inf
 
     def is_open(self, now: float) -> bool:
         return now < self._open_until
@@ -48,6 +49,10 @@ class Contest:
     def is_calm(self, replica: Replica, now: float) -> bool:
         """No request has waited of late, here or in that engine, and all are of normal priority."""
         return now > self._calm_from and replica.window.limit == inf
+
+    def ignores(self, replica: Replica, now: float) -> bool:
+        """In a calm, one more request of normal priority says only what another has just said."""
+        return self._calm_from < now < self._noted_until and replica.window.limit == inf
 
     def stir(self, now: float) -> None:
         self._calm_from = now + IN_USE_SECONDS
@@ -61,6 +66,8 @@ class Contest:
             level = self._levels[share.priority] = _Level(now)
         if share.priority:
             self.stir(now)
+        elif now < self._open_until:
+            self._noted_until = min(now + _NOTED_SECONDS, self._open_until)
         level.note_demand(now)
         return level
 

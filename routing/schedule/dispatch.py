@@ -38,9 +38,7 @@ class Dispatcher:
                 log.exception("The policy failed. `prefix` decides whenever it does.")
             return candidates.index(PREFIX.choose(request, candidates))
 
-    def send(self, ticket: Ticket, weighing: Weighing, chosen: int, now: float) -> None:
-        replica, blocks = weighing.replicas[chosen], weighing.cached_blocks[chosen]
-        ticket.weighed = weighing.candidates
+    def send(self, ticket: Ticket, replica: Replica, blocks: int, now: float) -> None:
         ticket.flight = self.router.begin(
             ticket.prompt, ticket.streamed, replica, blocks, now, ticket.share
         )
@@ -52,5 +50,6 @@ class Dispatcher:
             openings = [one for one, fits in zip(openings, offer.fits, strict=True) if fits]
             weighing = self.router.weigh(ticket.prompt, [one.replica for one in openings], now)
             chosen = self.choose(ticket, weighing)
-        self.send(ticket, weighing, chosen, now)
+        ticket.weighed = weighing.candidates
+        self.send(ticket, weighing.replicas[chosen], weighing.cached_blocks[chosen], now)
         openings[chosen].read(now)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from ..balance.obvious import weigh_contenders
+from ..balance.obvious import obvious_choice
 from ..balance.replica import Flight, Replica
 from ..balance.router import Router
 from ..protocol.peer_messages import Share, Waiting
@@ -62,17 +62,22 @@ class Scheduler:
         choice = replicas if may_pace else [one for one in replicas if one.has_room(prompt)]
         if not choice:
             return False
+        matches, chosen = [replica.index.match(prompt) for replica in choice], None
         if may_pace and not (ticket.surcharge or ticket.is_explained):
-            weighing = weigh_contenders(self._router, prompt, choice, now)
-        else:
-            weighing = self._router.weigh(prompt, choice, now)
-        best = weighing.replicas[chosen := self._dispatcher.choose(ticket, weighing)]
+            chosen = obvious_choice(self._router, prompt, choice, matches, now)
+        if chosen is None:
+            weighing = self._router.weigh(prompt, choice, now, matches)
+            chosen, ticket.weighed = self._dispatcher.choose(ticket, weighing), weighing.candidates
+        best = choice[chosen]
         if may_pace and not (best.has_room(prompt) and best.wants_prefill(now)):
             return False
-        is_shared = ticket.tenant or ticket.priority or (queue and queue.contest)
+        contest = queue.contest if queue else None
+        is_shared = ticket.priority or (
+            not contest.ignores(best, now) if contest else ticket.tenant
+        )
         if is_shared and not self._allows(ticket, best, replicas, now):
             return False
-        self._dispatcher.send(ticket, weighing, chosen, now)
+        self._dispatcher.send(ticket, best, matches[chosen], now)
         return True
 
     def enqueue(self, ticket: Ticket, now: float) -> None:

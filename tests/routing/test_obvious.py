@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from warmgate.routing.balance.obvious import weigh_contenders
-from warmgate.routing.balance.prefix_policy import PREFIX
+from warmgate.routing.balance.obvious import obvious_choice
+from warmgate.routing.balance.policy import Candidate, Request
+from warmgate.routing.balance.prefix_policy import PREFIX, cost_at_warmest
 from warmgate.routing.balance.replica import Replica
 from warmgate.routing.balance.router import Router
 from warmgate.routing.cache.key import read_prompt
@@ -26,12 +27,18 @@ def test_the_policy_chooses_the_same_with_it(seed):
         pick.choice(replicas).failing_until = now + (pick.random() < 0.05)
         router.is_cut_off = pick.random() < 0.05
         whole = router.weigh(prompt, replicas, now)
-        short = weigh_contenders(router, prompt, replicas, now)
-        chosen = PREFIX.choose(whole.request, whole.candidates)
-        assert PREFIX.choose(short.request, short.candidates) == chosen
-        shortened += len(short.replicas) == 1
-        at = whole.candidates.index(chosen)
+        at = whole.candidates.index(PREFIX.choose(whole.request, whole.candidates))
+        obvious = obvious_choice(router, prompt, replicas, whole.cached_blocks, now)
+        assert obvious in (None, at)
+        shortened += obvious is not None
         running.append(router.begin(prompt, False, replicas[at], whole.cached_blocks[at], now))
         while len(running) > pick.randrange(2 + 8 * seed):
             router.release(running.pop(pick.randrange(len(running))), 100, now)
     assert 60 < shortened < 540
+
+
+@pytest.mark.parametrize("reply_tokens", [0, 300, 5000])
+def test_its_cost_is_the_policys(reply_tokens):
+    warmest = Candidate("a", 700, 9, 40, 12_000, 1e4)
+    [cost] = PREFIX.costs(Request(1000, 0, reply_tokens=reply_tokens), [warmest])
+    assert cost_at_warmest(300, 9, 40, 12_000, reply_tokens) == pytest.approx(cost)
