@@ -82,6 +82,7 @@ async def _cpu(args: argparse.Namespace) -> None:
         "1,000 tenants": (1000, {}),
         "1,000 with all four limits": (1000, {"limits": _AMPLE}),
         "1,000 with limits and private caches": (1000, {"limits": _AMPLE, "private_cache": True}),
+        "no tenants again, to show the noise": (0, {}),
     }
     async with contextlib.AsyncExitStack() as stack:
         upstreams = await stack.enter_async_context(instant.upstreams(8))
@@ -90,7 +91,8 @@ async def _cpu(args: argparse.Namespace) -> None:
             name: await stack.enter_async_context(_gateways(1, upstreams, count, **terms))
             for name, (count, terms) in cases.items()
         }
-        prefixes = [words(512, number) for number in range(64)]
+        # Each tenant has its own, or a private cache would be compared with warmer ones.
+        prefixes = [words(512, number) for number in range(1000)]
         numbers = itertools.count()
         # The first pass only makes each tenant's accounts.
         for is_shown, tokens in ((False, 0), (True, 0), (True, 1), (True, 32)):
@@ -99,7 +101,7 @@ async def _cpu(args: argparse.Namespace) -> None:
             before = {name: rig.cpu_seconds(processes) for name, (_, processes) in started.items()}
             for _ in range(_ROUNDS):
                 own = itertools.islice(numbers, count)
-                bodies = {n: _chat(f"{prefixes[n % 64]} {n}", **fields) for n in own}
+                bodies = {n: _chat(f"{prefixes[n % 1000]} {n}", **fields) for n in own}
                 for [url], _ in started.values():
                     await _send(client, url, bodies)
             used = {name: rig.cpu_seconds(started[name][1]) - then for name, then in before.items()}

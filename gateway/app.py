@@ -70,7 +70,7 @@ class Gateway:
         self.store = store = Store(state_folder)
         self.ledger = Ledger(store)
         self.ledger.on_read = quotas.hear_day
-        self.metrics.registry.register(usage := UsageCounter(store, self.ledger))
+        self.metrics.registry.register(UsageCounter(store, self.ledger))
         self.overview = Overview(catalog, queues, keys, self.access_log, self.ledger, session)
         self.overview.sections["routes"] = self.metrics.routes.status
         self.adapters = adapters = Adapters(catalog)
@@ -83,7 +83,7 @@ class Gateway:
             Admission(catalog, queues, router, seed),
             Decider(catalog, queues, router, seed),
         )
-        finisher = Finisher(admission, quotas, catalog, self.metrics, self.access_log, usage)
+        finisher = Finisher(admission, quotas, catalog, self.metrics, self.access_log, self.ledger)
         descriptors = Descriptors(catalog)
         self.clients = Clients(self.buffers, lambda: self.limits, descriptors.for_clients)
         responses = StoredResponses(store, self.buffers)
@@ -157,7 +157,7 @@ class Gateway:
             for name in dialect_of(path).id_headers:
                 response.headers[name] = id.encode(errors="replace").decode()
             if request and request.permit:
-                response.headers.update(request.permit.headers)
+                response.headers.update(headers.decode(request.permit.headers))
             if request and request.replica:
                 response.headers["x-warmgate-replica"] = request.replica
             if self.own_routes.draining or not http.content.is_eof():

@@ -27,28 +27,36 @@ class Account:
     """Call `advance` before anything else, whenever time has passed."""
 
     def __init__(self, tenant: str, limits: TenantLimits) -> None:
-        self.tenant, self.limits = tenant, limits
+        self.tenant = tenant
+        self.set_limits(limits)
         # What is missing from each bucket, which stays true when a limit is changed.
         self.requests = self.tokens = 0.0
         self.day = self.today = 0  # the UTC day's number, and its tokens
         self.running = 0
-        self.running_at: dict[str, int] = {}  # by peer
-        self._now = self._date = 0.0
+        self._running_at: dict[str, int] = {}  # by peer
+        self._running_at_peers = 0
+        self._now = self._date = self._day_ends = 0.0
+
+    def set_limits(self, limits: TenantLimits) -> None:
+        self.limits = limits
+        # A second's refill. A bucket that has no limit is always full.
+        self._requests_rate = (limits.requests_per_minute or math.inf) / 60
+        self._tokens_rate = (limits.tokens_per_minute or math.inf) / 60
 
     def advance(self, now: float, date: float) -> None:
         """`now` is a steady clock, and `date` is seconds since 1970."""
-        minutes, limits = (now - self._now) / 60, self.limits
-        self._now, self._date = now, date
-        rate = limits.requests_per_minute
-        self.requests = max(0.0, self.requests - minutes * rate) if rate else 0.0
-        rate = limits.tokens_per_minute
-        self.tokens = max(0.0, self.tokens - minutes * rate) if rate else 0.0
-        if (day := int(date // DAY_SECONDS)) > self.day:
-            self.day, self.today = day, 0
+        seconds, self._now, self._date = now - self._now, now, date
+        self.requests = (
+            left if (left := self.requests - seconds * self._requests_rate) > 0.0 else 0.0
+        )
+        self.tokens = left if (left := self.tokens - seconds * self._tokens_rate) > 0.0 else 0.0
+        if date >= self._day_ends:
+            self.day, self.today = int(date // DAY_SECONDS), 0
+            self._day_ends = (self.day + 1.0) * DAY_SECONDS
 
     @property
     def seconds_left_today(self) -> float:
-        return (self.day + 1) * DAY_SECONDS - self._date
+        return self._day_ends - self._date
 
     def denial(self, tokens: int) -> Denial | None:
         """For a request with so many tokens of prompt. Of two limits, it names the longer wait."""
@@ -59,7 +67,7 @@ class Account:
             found = Denial("requests_per_minute", 60 * over / limit)
         # A prompt larger than the bucket waits for a full one, or it could never be sent.
         if (limit := limits.tokens_per_minute) and (
-            over := self.tokens + min(tokens, limit) - limit
+            over := self.tokens + (tokens - limit if tokens < limit else 0)
         ) > 0:
             seconds = 60 * over / limit
             if not found or seconds > found.seconds:
@@ -79,12 +87,12 @@ class Account:
 
     def _free_places(self) -> float:
         limit = self.limits.concurrent_requests or math.inf
-        return limit - self.running - sum(self.running_at.values())
+        return limit - self.running - self._running_at_peers
 
     def spend(self, requests: float, tokens: float, today: int) -> None:
         """`tokens` is below 0 where a prompt was smaller than its estimate."""
         self.requests += requests
-        self.tokens = max(0.0, self.tokens + tokens)
+        self.tokens = total if (total := self.tokens + tokens) > 0.0 else 0.0
         self.today += today
 
     def total(self) -> Spent:
@@ -101,4 +109,10 @@ class Account:
             self.today = max(self.today, today)
         else:
             self.spend(spent.requests, spent.tokens, today)
-        self.running_at[peer] = spent.running
+        self.forget(peer)
+        self._running_at[peer] = spent.running
+        self._running_at_peers += spent.running
+
+    def forget(self, peer: str) -> None:
+        """Its running requests."""
+        self._running_at_peers -= self._running_at.pop(peer, 0)

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from ...routing.protocol.peer_messages import Spent, encode_batch
 from ...routing.protocol.tenants import Tenant
-from ...routing.rate_limit import Account
+from ...routing.rate_limit import Account, Denial
 from ..server.rate_limits import rate_limit_headers, refusal_for
 from .peer_link import PeerLink
 
@@ -25,10 +25,10 @@ _BYTES_PER_TOKEN = 4
 _DAY_ZERO = datetime.date(1970, 1, 1)
 
 
-class Permit(Struct, frozen=True):
+class Permit(Struct, frozen=True, gc=False):
     account: Account
     estimate: int  # the tokens that it has been charged so far
-    headers: dict[str, str]
+    headers: bytes
 
 
 class Quotas:
@@ -47,36 +47,34 @@ class Quotas:
             if tenant.limits:
                 account = self._accounts.get(tenant.name) or Account(tenant.name, tenant.limits)
                 account.advance(time.monotonic(), time.time())
-                accounts[tenant.name], account.limits = account, tenant.limits
+                account.set_limits(tenant.limits)
+                accounts[tenant.name] = account
         self._accounts = accounts
 
     def hear_day(self, day: str, tokens: Mapping[str, int]) -> None:
         """What the store holds for that day. It outlives this gateway, but lags behind it."""
         self._stored = (datetime.date.fromisoformat(day) - _DAY_ZERO).days, tokens
 
-    async def let_in(self, tenant: str, prompt_bytes: int) -> Permit | None:
+    async def let_in(
+        self, tenant: str, prompt_bytes: int, pauses_left: int = _MOST_PAUSES
+    ) -> Permit | None:
         """None if it has just lost its limits."""
-        estimate = prompt_bytes // _BYTES_PER_TOKEN + 1
-        for pauses_left in range(_MOST_PAUSES, -1, -1):
-            if not (account := self._accounts.get(tenant)):
-                return None
-            account.advance(time.monotonic(), time.time())
-            day, stored = self._stored
-            if day == account.day:
-                account.today = max(account.today, stored.get(tenant, 0))
-            if denial := account.denial(estimate):
-                # Its last request may have ended at a peer a moment ago.
-                is_unsure = denial.limit == "concurrent_requests"
-            else:
-                is_unsure = bool(self._links) and self._is_ahead(account, estimate)
-            if not (is_unsure and pauses_left):
-                break
+        if not (account := self._accounts.get(tenant)):
+            return None
+        account.advance(time.monotonic(), time.time())
+        day, stored = self._stored
+        if (today := stored.get(tenant, 0)) > account.today and day == account.day:
+            account.today = today
+        denial = account.denial(estimate := prompt_bytes // _BYTES_PER_TOKEN + 1)
+        if (denial or self._links) and pauses_left and self._is_unsure(account, denial, estimate):
             await asyncio.sleep(ROUND_SECONDS)
-        assert account
+            return await self.let_in(tenant, prompt_bytes, pauses_left - 1)
         if denial:
             raise refusal_for(denial, account)
         account.running += 1
-        self._spend(account, 1, estimate, 0)
+        account.spend(1, estimate, 0)
+        if self._links:
+            self._tell_soon(account, 1, estimate, 0)
         return Permit(account, estimate, rate_limit_headers(account))
 
     def settle(self, permit: Permit, tokens: int) -> None:
@@ -84,7 +82,9 @@ class Quotas:
         account = permit.account
         account.advance(time.monotonic(), time.time())
         account.running -= 1
-        self._spend(account, 0, tokens - permit.estimate, tokens)
+        account.spend(0, tokens - permit.estimate, tokens)
+        if self._links:
+            self._tell_soon(account, 0, tokens - permit.estimate, tokens)
 
     def link(self, link: PeerLink) -> None:
         self._send_untold()  # or it would be counted twice, being part of the totals
@@ -98,23 +98,22 @@ class Quotas:
     def unlink(self, link: PeerLink) -> None:
         self._links.pop(link.peer, None)
         for account in self._accounts.values():
-            account.running_at.pop(link.peer, None)
+            account.forget(link.peer)
 
     def hear(self, peer: str, spent: Spent, now: float) -> None:
         if account := self._accounts.get(spent.tenant):
             account.advance(now, time.time())
             account.hear(peer, spent)
 
-    def _is_ahead(self, account: Account, tokens: int) -> bool:
-        """Whether nothing would be left if every peer had let in as many as we have, unheard."""
+    def _is_unsure(self, account: Account, denial: Denial | None, tokens: int) -> bool:
+        if denial:  # its last request may have ended at a peer a moment ago
+            return denial.limit == "concurrent_requests"
+        # Would anything be left if every peer had let in as many as we have, unheard?
         news = self._untold.get(account.tenant), self._in_transit.get(account.tenant)
         unheard = sum(spent.requests for spent in news if spent)
         return unheard > 0 and unheard * len(self._links) >= account.room(tokens)
 
-    def _spend(self, account: Account, requests: int, tokens: int, today: int) -> None:
-        account.spend(requests, tokens, today)
-        if not self._links:
-            return
+    def _tell_soon(self, account: Account, requests: int, tokens: int, today: int) -> None:
         if not (spent := self._untold.get(account.tenant)):
             spent = self._untold[account.tenant] = Spent(account.tenant, 0, 0, 0, account.day, 0)
         spent.requests += requests

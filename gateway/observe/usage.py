@@ -1,6 +1,5 @@
-"""Takes each request's tokens to the metrics and the ledger, and shows how the store is doing."""
+"""Shows the ledger's tokens as metrics, and how the store is doing."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import prometheus_client as prometheus
@@ -14,20 +13,11 @@ from ..store.store import Store
 class UsageCounter:
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self._store, self._ledger = store, ledger
-        self._tokens: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
-
-    def add(self, tenant: str, model: str, tokens: Tokens, is_estimate: bool) -> None:
-        totals = self._tokens[tenant, model]
-        totals[0] += tokens.prompt
-        totals[1] += tokens.cached
-        totals[2] += tokens.completion
-        if self._store.is_on:
-            self._ledger.add(tenant, model, tokens, is_estimate)
 
     def collect(self) -> Iterator[prometheus.Metric]:
         text = "Tokens of requests that ended. Those that were cached are part of the prompt's."
         family = CounterMetricFamily("warmgate_tokens", text, labels=["tenant", "model", "kind"])
-        for names, totals in self._tokens.items():
+        for names, totals in self._ledger.tokens().items():
             for kind, total in zip(Tokens.__struct_fields__, totals, strict=True):
                 family.add_metric([*names, kind], total)
         yield family

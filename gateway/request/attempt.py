@@ -212,7 +212,7 @@ class Attempt(Struct, eq=False):
         if origins := request.settings.cors_origins:
             own += headers.encode(headers.cors(request.http, origins))
         if request.permit:
-            own += headers.encode(request.permit.headers)
+            own += request.permit.headers
         if self._ticket.is_explained:
             decision = _explain(self._ticket, self._endpoint, request.queued)
             own += b"x-warmgate-decision: %b\r\n" % decision

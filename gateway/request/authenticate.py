@@ -16,10 +16,12 @@ _VIA_A_PROXY = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 def authenticate(keys: Keys, http: web.BaseRequest, challenge: str = "Bearer") -> Tenant:
     if not keys.required:
         return DEFAULT_TENANT
-    offered = _offered(http)
-    for key in offered:
-        if key and (tenant := keys.tenant_of(key)):
-            return tenant
+    headers = http.headers
+    if (key := bearer(headers.get("Authorization", ""))) and (tenant := keys.tenant_of(key)):
+        return tenant
+    if (other := headers.get("x-api-key", "")) and (tenant := keys.tenant_of(other)):
+        return tenant
+    offered = key, other
     if any(offered) and keys.tenants is None:  # no SDK tries again after a 401
         message = "The gateway has not heard from its controller yet, and so cannot check this key."
         raise unavailable("not_ready", message)

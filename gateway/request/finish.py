@@ -10,7 +10,7 @@ from ..cluster.queues import Ticket
 from ..cluster.quotas import Quotas
 from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
-from ..observe.usage import UsageCounter
+from ..store.ledger import Ledger
 from ..upstream.endpoint import Endpoint
 from .admit import Admission
 from .attempt import Result
@@ -25,10 +25,10 @@ class Finisher:
         catalog: Catalog,
         metrics: Metrics,
         access_log: AccessLog,
-        usage: UsageCounter,
+        ledger: Ledger,
     ) -> None:
         self._admission, self._quotas, self._catalog = admission, quotas, catalog
-        self._metrics, self._access_log, self._usage = metrics, access_log, usage
+        self._metrics, self._access_log, self._ledger = metrics, access_log, ledger
 
     def end_attempt(self, request: Request, ticket: Ticket, result: Result) -> int:
         """Credits the endpoint with what it has computed. Returns the retries that this took."""
@@ -76,7 +76,7 @@ class Finisher:
         if request.draft:
             request.draft.hold.release()
         if tokens:
-            self._usage.add(request.tenant.name, request.model, tokens, request.is_estimate)
+            self._ledger.add(request.tenant.name, request.model, tokens, request.is_estimate)
         request.body.clear()  # an exception's traceback may keep the request for a while
         self._metrics.note(request, now := time.monotonic())
         if self._access_log.path:

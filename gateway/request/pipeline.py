@@ -10,7 +10,7 @@ from functools import partial
 
 from aiohttp import web
 
-from ...routing.protocol.tenants import Tenant
+from ...routing.protocol.tenants import RANK, Tenant
 from ...routing.retry import End, Step
 from ..cluster.adapters import Adapters
 from ..cluster.catalog import Catalog
@@ -172,11 +172,13 @@ class Pipeline:
         route, fields = request.route, summary.fields
         changes: dict[str, object] = {**(renamed := renaming(target, summary))}
         if request.tenant_name:
-            request.engine_priority = engine_priority(request.priority, fields)
-            changes |= priority_changes(request.engine_priority, route, fields)
+            request.engine_priority = RANK[request.priority]
+            if "priority" in fields or not route.has_priority_header:
+                request.engine_priority = engine_priority(request.priority, fields)
+                changes |= priority_changes(request.engine_priority, route, fields)
             if request.tenant.private_cache or "cache_salt" in fields:
                 changes |= salt_changes(request.tenant, route, fields, self.keys.salt_secret)
-            if request.meter and (asking := usage_changes(route, fields)):
+            if request.meter and "stream" in fields and (asking := usage_changes(route, fields)):
                 request.meter.hides_usage, changes = True, changes | asking
         if not changes:
             return

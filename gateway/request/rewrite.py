@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote_plus, urlencode
 
 import msgspec
@@ -21,7 +21,7 @@ _PLAIN_ENDS = {b"%c}" % last for last in b'"]}el0123456789'}  # of a value, and 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
-def rewrite_json(body: list[bytes], changes: Changes, present: Container[str]) -> list[bytes]:
+def rewrite_json(body: list[bytes], changes: Changes, present: Iterable[str]) -> list[bytes]:
     """`body` is a valid JSON object in pieces, and `present` holds those noted fields that it has.
 
     In a body that is large, or that only Python's `json` can read, a field is not replaced but
@@ -29,8 +29,8 @@ def rewrite_json(body: list[bytes], changes: Changes, present: Container[str]) -
     """
     if not body[0].startswith(b'{"') and json.detect_encoding(body[0]) != "utf-8":
         body = [skim.as_utf8(b"".join(body))]
-    clashes = [name for name in changes if name in present or name not in NOTED_FIELDS]
-    if clashes and len(body) == 1 and len(body[0]) <= _MOST_SCANNED_BYTES:
+    is_new = NOTED_FIELDS.issuperset(changes) and changes.keys().isdisjoint(present)
+    if not is_new and len(body) == 1 and len(body[0]) <= _MOST_SCANNED_BYTES:
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             members = _MEMBERS.decode(body[0])
             for name, value in changes.items():
@@ -39,19 +39,17 @@ def rewrite_json(body: list[bytes], changes: Changes, present: Container[str]) -
                 else:
                     members[name] = Raw(_encode(value))
             return [msgspec.json.encode(members)]
-    added = [
-        b'"%b":%b' % (name.encode(), _encode(value))
-        for name, value in changes.items()
-        if value is not None or name in clashes
-    ]
-    if not added:
+    if None in changes.values():
+        absent = NOTED_FIELDS.difference(present)
+        changes = {n: value for n, value in changes.items() if value is not None or n not in absent}
+    if not (added := _encode_members(changes)):
         return body
     if body[-1][-2:] in _PLAIN_ENDS:
-        return [*body[:-1], b"%b,%b}" % (body[-1][:-1], b",".join(added))]
+        return [*body[:-1], b"%b,%b}" % (body[-1][:-1], added)]
     *before, last = _stripped(body)
     *before, last = _stripped([*before, last[:-1]])
     comma = b"" if last.endswith(b"{") else b","
-    return [*before, b"%b%b%b}" % (last, comma, b",".join(added))]
+    return [*before, b"%b%b%b}" % (last, comma, added)]
 
 
 def rewrite_form(body: list[bytes], changes: Mapping[str, str], content_type: str) -> list[bytes]:
@@ -69,6 +67,13 @@ def rewrite_form(body: list[bytes], changes: Mapping[str, str], content_type: st
     ]
     kept = [part for part in parts if _name_of(part) not in changes]
     return [delimiter.join([preamble, *added, *kept])[2:]]
+
+
+def _encode_members(changes: Changes) -> bytes:
+    try:
+        return msgspec.json.encode(changes)[1:-1]
+    except UnicodeError:
+        return msgspec.json.encode({n: Raw(_encode(value)) for n, value in changes.items()})[1:-1]
 
 
 def _encode(value: object) -> bytes:

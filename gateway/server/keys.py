@@ -83,11 +83,14 @@ class Keys:
         self.tenants: tuple[Tenant, ...] | None = None  # None: the controller has yet to say
         self._by_hash: dict[str, Tenant] = {}
         self._default = DEFAULT_TENANT
+        # Spares a known key its digest. Python compares texts only where their salted hashes match.
+        self._accepted: dict[str, Tenant] = {}
         if tenants is not None:
             self.set_tenants(tenants)
 
     def set_tenants(self, tenants: tuple[Tenant, ...]) -> None:
         self.tenants, self.required = tenants, self._always_required or bool(tenants)
+        self._accepted.clear()
         self._by_hash = {key: tenant for tenant in tenants for key in tenant.keys}
         self._default = next((t for t in tenants if t.name == DEFAULT_TENANT.name), DEFAULT_TENANT)
         for token in self.cluster_tokens:
@@ -96,9 +99,12 @@ class Keys:
 
     def tenant_of(self, key: str) -> Tenant | None:
         """A key that is both in the file and in the environment has moved to its tenant."""
-        if self._by_hash and (tenant := self._by_hash.get(key_hash(key))):
+        if tenant := self._accepted.get(key):
             return tenant
-        return self._default if self._clients.accepts(key) else None
+        tenant = self._by_hash.get(key_hash(key)) if self._by_hash else None
+        if tenant := tenant or (self._default if self._clients.accepts(key) else None):
+            self._accepted[key] = tenant
+        return tenant
 
     def check_exposure(self, host: str, no_auth: bool) -> None:
         if no_auth or is_loopback(host):
@@ -130,6 +136,7 @@ class Keys:
                 log.warning("%s holds the cluster's token, which is no client's key", self._file)
             keys -= set(self.cluster_tokens)
             self._clients = _client_keys(*self._fixed, *keys)
+            self._accepted.clear()
             log.info("%s holds %d keys", self._file, len(keys))
 
 

@@ -37,8 +37,7 @@ class Prompt(Struct, frozen=True, gc=False):
     def for_adapter(self, name: str, slot: int = 0) -> "Prompt":
         """An adapter shares its base model's replicas, but none of its cache."""
         salt = hash64(name.encode(errors="surrogatepass"))
-        hashes = [block ^ salt for block in self.hashes]
-        return replace(self, hashes=hashes, adapter=slot)
+        return replace(self, hashes=list(map(salt.__xor__, self.hashes)), adapter=slot)
 
 
 NO_PROMPT = Prompt([], [], {}, 0, False)

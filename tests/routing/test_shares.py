@@ -205,3 +205,14 @@ def test_work_is_counted_only_once_some_request_has_had_to_wait():
 def test_a_request_that_was_sent_in_a_calm_holds_back_no_higher_priority():
     pool = Pool().measure()
     assert pool.ask(9 * SECOND, tenant="a").flight and pool.ask(SECOND, **HIGH).flight
+
+
+def test_a_long_calm_neither_ends_a_contest_nor_hides_a_priority():
+    pool = Pool()
+    for step in range(int(3 * IN_USE_SECONDS / 0.3)):
+        ticket = pool.ask(10, tenant="abc"[step % 3])
+        assert not ticket.flight.share
+        pool.end(ticket)
+        pool.wait(0.3)
+        assert not step or pool.scheduler.queues["m"].is_contested(pool.now)
+    assert pool.ask(10, tenant="a", **LOW).flight.share and pool.ask(10, tenant="b").flight.share

@@ -3,12 +3,15 @@
 import asyncio
 import sqlite3
 import stat
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from tests.support.stores import PASSWORD, Server
+from tests.support.virtual_time import in_virtual_time
 from tests.support.waiting import free_port, until
 from warmgate.gateway.dialects.chat import Tokens
 from warmgate.gateway.store import conversations
@@ -199,3 +202,35 @@ async def test_tls(launch, tmp_path):
     with pytest.raises(StoreError, match="certificate verify failed"):
         await doubting.check()
     await asyncio.gather(doubting.aclose(), trusting.aclose())
+
+
+@pytest.mark.parametrize(("rows", "reads"), [(1, 30), (1000, 6), (20_000, 2)])
+@in_virtual_time
+async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
+    calls = Counter()
+
+    class Counting:
+        async def write_usage(self, day, writer, totals):
+            calls["write"] += 1
+            return 1
+
+        async def read_usage(self, day):
+            calls["read"] += 1
+            return [Usage("a", "m")] * rows
+
+        async def remove_expired(self):
+            pass
+
+    ledger = Ledger(SimpleNamespace(is_on=True, backend=Counting()), lambda: NOON)
+    ledger.add("a", "m", Tokens(5, 0, 1), False)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ledger.keep_in_step(), 59.5)
+    assert calls == {"write": 60, "read": reads}
+
+
+async def test_without_a_store_tokens_are_counted_for_the_metrics_alone(tmp_path):
+    ledger = Ledger(store := Store(tmp_path))
+    for _ in range(1000):
+        ledger.add("a", "m", Tokens(5, 2, 1), False)
+    store.apply(Table(responses=ResponseSettings(1)))
+    assert ledger.tokens() == {("a", "m"): [5000, 2000, 1000]} and not ledger.unwritten
