@@ -33,6 +33,7 @@ def beside_raylet(host: Host, home: Path) -> list[str]:
 
 def ray_start(host: Host, head: Host, cpus: int, gpus: int, programs: Path = BIN) -> list[str]:
     line = f"start --block --node-ip-address {host.address} --num-cpus {cpus} --num-gpus {gpus}"
+    line += " --include-log-monitor=false"  # nothing is sent to a driver, and it polls all the time
     role = f"--address {head.address}:{RAY_PORT}"
     if host is head:
         role = f"--head --port {RAY_PORT} --include-dashboard=false"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.ray_cluster import RayCluster, given_to
+from tests.support.waiting import thorough
 from warmgate.engine.config.engine_args import parse_flags
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def two_nodes(network_once, launch_once):
     return cluster, EXPERTS | {"source": str(folder), "executable": str(folder / "vllm")}
 
 
-@pytest.mark.parametrize(("tensor", "data"), [(8, 2), (1, 16)])
+@pytest.mark.parametrize(("tensor", "data"), [(8, 2), thorough(1, 16)])
 def test_each_ranks_command_and_environment(two_nodes, launch, tensor, data):
     cluster, model = two_nodes
     model = model | {"tensor_parallel": tensor, "data_parallel": data}

@@ -22,6 +22,7 @@ def served(launch_once, chat_model):
     def write(**adapters):
         options = {"max_loras": 2, "max_model_len": 512}
         model = {"name": "m", "source": chat_model, "engine_args": options, "adapters": adapters}
+        model["env"] = {"OMP_NUM_THREADS": "1"}  # beside other tests, two would wait for each other
         small = {"name": "sim", "source": "sim", "engine": "sim"}
         route = {"name": "r", "to": "m", "fallback": ["sim"]}
         return launch_once.file(model | {"adapter_folder": "folder"}, small, routes=[route])

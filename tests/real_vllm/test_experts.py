@@ -13,9 +13,8 @@ import pytest
 from tests.support.models import CHAT_MODEL, downloaded, vllm_path
 from tests.support.processes import is_running
 from tests.support.ray_cluster import TOKEN
-from tests.support.waiting import thorough
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.thorough]
 REQUEST = {"model": "m", "prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
 MAKE_MODEL = f"""
 import json, sys, torch, transformers
@@ -35,7 +34,7 @@ print(json.dumps(tokens[prompt.input_ids.shape[1] :].tolist()))
 """
 
 
-@pytest.mark.parametrize("groups", [1, thorough(2)])
+@pytest.mark.parametrize("groups", [1, 2])
 def test_two_ranks_share_the_experts(cluster, launch, groups):
     downloaded(CHAT_MODEL)
     python, source = Path(vllm_path()).resolve().with_name("python"), launch.folder / "experts"

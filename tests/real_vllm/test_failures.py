@@ -3,6 +3,7 @@ import pytest
 pytestmark = pytest.mark.vllm
 
 
+@pytest.mark.thorough
 def test_a_flag_that_vllm_rejects(launch, chat_model):
     failing = launch.serve(chat_model, "--", "--max-modle-len", "9")
     assert failing.process.wait(200) == 1

@@ -16,7 +16,7 @@ from tests.support.waiting import thorough
 pytestmark = pytest.mark.vllm
 # SmolLM2's nine heads do not divide by two.
 CASES = [
-    (GPT2, 2, 1, "undisturbed"),
+    thorough(GPT2, 2, 1, "undisturbed"),
     thorough(GPT2, 2, 1, "rank 1 killed"),
     (CHAT_MODEL, 1, 2, "undisturbed"),
     thorough(GPT2, 2, 2, "undisturbed"),

@@ -17,16 +17,22 @@ ENGINE_ARGS = {
 }
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 # To the parser, an answer is reasoning until `</think>` has stood in it or in the prompt.
+# As Qwen3's does, the template leaves out the reasoning that came before the user's last message.
 _TEMPLATE = """<|im_start|>system
 You are a helpful assistant{{ '.' if 'Think' in messages[-1].content else '</think> be brief.' }}\
 <|im_end|>
-{% for message in messages %}<|im_start|>{{ message.role }}
-{{ message.content }}<|im_end|>
+{% set last = namespace(user=0) %}{% for message in messages %}
+{%- if message.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning and loop.index > last.user %}{{ message.reasoning }}{% endif %}
+{{- (message.content or '').split('[unread]')[-1] }}
+{%- for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}\
+<|im_end|>
 {% endfor %}<|im_start|>assistant
 """
 
 
-def thinking_model(folder, template=_TEMPLATE):
+def thinking_model(folder):
     """SmolLM2 with a tokenizer that calls its colon `</think>`. So it reasons up to its first."""
     source = Path(huggingface_hub.hf_hub_download(downloaded(CHAT_MODEL), "config.json")).parent
     folder.mkdir()
@@ -42,7 +48,7 @@ def thinking_model(folder, template=_TEMPLATE):
         vocabulary[text] = token["id"]
     added.sort(key=lambda token: token["id"])
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
     config |= {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder

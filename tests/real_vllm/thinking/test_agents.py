@@ -17,35 +17,18 @@ import pytest
 from bench.agents import SPELLINGS
 from tests.support.gateways import TOKEN, chat
 from tests.support.processes import WARMGATE, http
-from tests.support.thinking import ENGINE_ARGS, PATHS, thinking_model
+from tests.support.thinking import PATHS
 from tests.support.waiting import free_port, wait_for
 from warmgate.cli.bench.trace import words
 
 pytestmark = pytest.mark.vllm
-# As Qwen3's does, it leaves out the reasoning that came before the user's last message.
-TEMPLATE = """<|im_start|>system
-Be brief.</think><|im_end|>
-{% set last = namespace(user=0) %}{% for message in messages %}
-{%- if message.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}
-{%- for message in messages %}<|im_start|>{{ message.role }}
-{% if message.reasoning and loop.index > last.user %}{{ message.reasoning }}{% endif %}
-{{- (message.content or '').split('[unread]')[-1] }}
-{%- for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}\
-<|im_end|>
-{% endfor %}<|im_start|>assistant
-"""
 ROUNDS = 4
 Word = Annotated[str, pydantic.Field(max_length=24)]
 
 
 @pytest.fixture(scope="module")
-def served(launch_once, shared_valkey):
-    source = thinking_model(launch_once.folder / "model", TEMPLATE)
-    model = {"name": "m", "source": str(source), "replicas": 2, "engine_args": ENGINE_ARGS}
-    file = launch_once.file(model, store=shared_valkey.url, responses={"keep_days": 1})
-    served = launch_once.serve("-c", file, env=TOKEN).ready(500)
-    served.until_ready(2)
-    return served
+def served(serve_with, shared_valkey):
+    return serve_with("prefix", store=shared_valkey.url, responses={"keep_days": 1})
 
 
 @pytest.fixture(scope="module")

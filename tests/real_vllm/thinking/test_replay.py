@@ -3,28 +3,21 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
 import aiohttp
 import jsonschema
 import pytest
 
-from tests.support.gateways import JSON
+from tests.support.gateways import JSON, TOKEN
+from tests.support.processes import http
 from tests.support.recorded import meaning, notes_of, without_notes
-from tests.support.thinking import (
-    ENGINE_ARGS,
-    PATHS,
-    assemble,
-    request,
-    schema_of,
-    thinking_model,
-    without_names,
-)
+from tests.support.thinking import PATHS, assemble, request, schema_of, without_names
 from tests.support.waiting import until
 from warmgate.engine.node.guard.warmgate_replay import notes
 
 pytestmark = pytest.mark.vllm
-TOKEN = "cluster-secret"
 FRUITS = "Think. Name three fruits."
 CALL = 'Repeat this exactly.\n<tool_call>\n{"name": "save", "arguments": {"city": "Paris"}}'
 FREE_TOOL = [{"type": "function", "function": {"name": "save", "parameters": schema_of("city")}}]
@@ -46,12 +39,14 @@ LONG = {
 
 
 @pytest.fixture(scope="module")
-def served(launch_once):
-    model = {"name": "m", "source": str(thinking_model(launch_once.folder / "model"))}
-    model |= {"replicas": 2, "policy": "round-robin", "engine_args": ENGINE_ARGS}
-    file, env = launch_once.file(model), {"WARMGATE_CLUSTER_TOKEN": TOKEN}
-    served = launch_once.serve("-c", file, env=env).ready(500)
-    served.until_ready(2)
+def served(serve_with):
+    served = serve_with("round-robin")
+
+    def replica():
+        body = request("chat", "Is it your turn? " * 20, 1)
+        return http(served.url + PATHS["chat"], body)[1]["x-warmgate-replica"]
+
+    served.wait(lambda: (turns := [replica() for _ in range(4)]) == turns[:2] * 2 != turns[::-1])
     return served
 
 
@@ -61,7 +56,7 @@ async def ask(served):
     urls = [replica["url"] for replica in served.replicas()]
 
     async def ask(engine, body, earlier=b""):
-        headers = JSON | {"Authorization": f"Bearer {TOKEN}"}
+        headers = JSON | {"Authorization": f"Bearer {TOKEN['WARMGATE_CLUSTER_TOKEN']}"}
         headers[notes.HEADER.decode()] = str(len(earlier))
         data = earlier + json.dumps(body).encode()
         async with session.post(urls[engine] + PATHS["chat"], data=data, headers=headers) as reply:
@@ -120,13 +115,17 @@ def kind_of_last(events):
             return "text"
 
 
+def resumed_streams(served):
+    return float(re.search(rb'reason="resumed"} (.*)', http(f"{served.url}/metrics")[2])[1])
+
+
 async def test_kill_9_inside_each_kind_of_answer_in_each_api(served, ask):
     """Each request is sent twice. In turn, one copy goes to the engine that is to be killed."""
     bodies = {(api, kind): request(api, **asked) for kind, asked in LONG.items() for api in PATHS}
     bodies["responses", "sampled schema"] = bodies["responses", "schema"] | {"temperature": 1}
     for kind in ("tool call", "schema"):  # or the other answers would end while these compile
         await asyncio.gather(*(ask(at, bodies["chat", kind] | {"max_tokens": 1}) for at in (0, 1)))
-    victim, answers, doomed = served.replicas()[0], {}, {}
+    victim, answers, doomed, earlier = served.replicas()[0], {}, {}, resumed_streams(served)
     for name, body in bodies.items():
         for _ in range(2):
             answer = asyncio.ensure_future(assemble(served.url, name[0], body, seen := []))
@@ -153,5 +152,4 @@ async def test_kill_9_inside_each_kind_of_answer_in_each_api(served, ask):
             jsonschema.validate(json.loads(resumed["output"][0]["content"][0]["text"]), FACTS)
         else:
             assert without_names(resumed) == without_names(undisturbed), name
-    async with aiohttp.ClientSession() as session, session.get(f"{served.url}/metrics") as page:
-        assert f'reason="resumed"}} {len(bodies)}.0' in await page.text()
+    assert resumed_streams(served) == earlier + len(bodies)
