@@ -11,7 +11,13 @@ from typing import Any
 
 from warmgate.routing.balance.replica import Replica
 from warmgate.routing.balance.router import Router
-from warmgate.routing.protocol.peer_messages import BATCH_SECONDS, Message, Reading, Waiting
+from warmgate.routing.protocol.peer_messages import (
+    BATCH_SECONDS,
+    Message,
+    Reading,
+    Waiting,
+    next_batch_due,
+)
 from warmgate.routing.protocol.table import Limits
 from warmgate.routing.schedule.scheduler import Scheduler
 from warmgate.routing.schedule.ticket import Ticket
@@ -67,7 +73,7 @@ class Gateway:
         self._waiting: dict[Ticket, Callable[[], None]] = {}
         self._broadcast: Callable[[list[Message]], None] | None = None
         self._batch: list[Message] = []
-        self._is_flush_due, self._flushed_at, self._told, self._timer = False, -inf, 0, inf
+        self._will_flush, self._batch_due, self._told, self._timer = False, -inf, 0, inf
 
     def link(self, broadcast: Callable[[list[Message]], None]) -> None:
         self._broadcast, self.router.publish = broadcast, self._publish
@@ -120,14 +126,14 @@ class Gateway:
         self._flush_soon()
 
     def _flush_soon(self) -> None:
-        if not self._is_flush_due:
-            self._is_flush_due, now = True, self._clock.now
-            since = self._flushed_at if self._code.tells_at_once else now
-            self._clock.at(max(now, since + BATCH_SECONDS), self._flush)
+        if not self._will_flush:
+            self._will_flush, now = True, self._clock.now
+            due = self._batch_due if self._code.tells_at_once else now + BATCH_SECONDS
+            self._clock.at(max(now, due), self._flush)
 
     def _flush(self) -> None:
         batch, self._batch = self._batch, []
-        self._is_flush_due, self._flushed_at = False, self._clock.now
+        self._will_flush, self._batch_due = False, next_batch_due(self._batch_due, self._clock.now)
         if self.scheduler.changes != self._told:
             self._told = self.scheduler.changes
             batch.append(self.scheduler.tell(self._clock.now))

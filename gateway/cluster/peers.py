@@ -14,11 +14,11 @@ from aiohttp import web
 from ...routing.balance.router import Router
 from ...routing.protocol import peer_messages as messages
 from ...routing.protocol.peer_messages import (
-    BATCH_SECONDS,
     PEER_PROTOCOL,
     Message,
     decode_batch,
     encode_batch,
+    next_batch_due,
 )
 from ...routing.protocol.tenants import KNOWS_TENANTS
 from ..errors import Refusal
@@ -68,8 +68,8 @@ class Peers:
         self._needs_snapshot = True
         self._unknown = UnknownUpstreams()
         self._batch: list[Message] = []
-        self._flush_due = False
-        self._flushed_at = 0.0
+        self._will_flush = False
+        self._batch_due = 0.0
         self._scheduler, self._told_changes = queues.scheduler, 0
         self._loop = asyncio.get_running_loop()
         queues.on_change = self._tell_changes
@@ -237,17 +237,16 @@ class Peers:
             self._flush_soon()
 
     def _flush_soon(self) -> None:
-        """After a quiet spell at once, since until they hear of it, peers may fill the same gap."""
-        if not self._flush_due and self.links:
-            self._flush_due = True
-            rest = self._flushed_at + BATCH_SECONDS - time.monotonic()
-            self._loop.call_later(max(0, rest), self._flush)
+        if not self._will_flush and self.links:
+            self._will_flush = True
+            self._loop.call_later(max(0, self._batch_due - time.monotonic()), self._flush)
 
     def _flush(self) -> None:
-        self._flush_due, self._flushed_at = False, time.monotonic()
+        now, self._will_flush = time.monotonic(), False
+        self._batch_due = next_batch_due(self._batch_due, now)
         if (changes := self._scheduler.changes) != self._told_changes:
             self._told_changes = changes
-            self._batch.append(self._scheduler.tell(self._flushed_at))
+            self._batch.append(self._scheduler.tell(now))
         if self._batch:
             batch = encode_batch(self._batch)
             self._batch.clear()

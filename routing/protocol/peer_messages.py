@@ -12,7 +12,8 @@ from msgspec import Meta, Struct
 from ..cache.prompt import MAX_BLOCKS
 
 PEER_PROTOCOL = "warmgate.peer.v1"
-BATCH_SECONDS = 0.004
+BATCH_SECONDS = 0.004  # between two batches of a busy gateway
+_BURST = 4  # batches that may follow the first at once, after a quiet spell
 
 Size = Annotated[int, Meta(ge=0)]
 Hashes = Annotated[list[int], Meta(max_length=MAX_BLOCKS)]
@@ -157,3 +158,9 @@ Message = (
 
 encode_batch = msgspec.msgpack.Encoder().encode
 decode_batch = msgspec.msgpack.Decoder(list[Message]).decode
+
+
+def next_batch_due(due: float, now: float) -> float:
+    """After one that was `due` has been sent. Until peers hear of a request, they may fill the same
+    gap, so news waits only where there is much of it."""
+    return max(min(due, now), now - _BURST * BATCH_SECONDS) + BATCH_SECONDS

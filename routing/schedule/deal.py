@@ -140,8 +140,11 @@ class Deal:
             return
         offer = Offer(self._dispatcher.router, ticket, openings, self._is_pushed, self._now)
         if offer.can_go:
-            self._dispatcher.accept(offer, self._now)
-            self._sent.append(ticket)
+            if offer.opening.is_shut_by(offer.work) and not self._is_pushed:
+                offer.opening.take(offer.work, 0, self._now)  # it goes when the peers' have
+            else:
+                self._dispatcher.accept(offer, self._now)
+                self._sent.append(ticket)
             self._spare -= 1
             return
         home, fits = offer.opening, offer.fits[offer.chosen]

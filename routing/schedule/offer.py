@@ -70,6 +70,7 @@ class Offer:
             totals.append(cost + wait * per_byte)
         self.chosen = chosen = cheapest(weighing.request, weighing.candidates, totals)
         self.opening = openings[chosen]
+        self.work = size - prompt.size_of(blocks[chosen])
         self.can_go = fits[chosen] and (is_pushed or self.opening.slack >= 0)
 
     def book(self, queue: Queue, least_stay: float = 0.0) -> None:
@@ -77,8 +78,7 @@ class Offer:
         ticket, prompt, replica = self.ticket, self.ticket.prompt, self.opening.replica
         queue.unrank(ticket)
         blocks, best = self.weighing.cached_blocks, max(self.weighing.cached_blocks)
-        ticket.replica = replica
-        ticket.work = prompt.size - prompt.size_of(blocks[self.chosen])
+        ticket.replica, ticket.work = replica, self.work
         ticket.need = replica.index.unpinned_bytes(prompt)
         ticket.need_elsewhere = prompt.size - prompt.size_of(min(blocks))
         if replica.is_too_short_for(prompt.size):

@@ -13,7 +13,7 @@ class Opening:
     ahead = 0  # the prefill of the claims so far that wait for it, or are on their way
     _largest = inf  # the need that may still pass a claim which waits for room
     _extra = 0.0  # prefill that it gets on top of what it wants
-    taken = _taken_need = 0  # places and cache, by requests that peers are about to send
+    taken = _taken_need = 0  # places and cache, by requests that are about to be sent
 
     def __init__(
         self, replica: Replica, may_pace: bool, now: float, allowance: Allowance | None
@@ -50,12 +50,16 @@ class Opening:
         self.read(now)
 
     def take(self, work: int, need: int, now: float) -> None:
-        """For a request that a peer is about to send."""
+        """For a request that is about to be sent."""
         self.taken += 1
         self._taken_need += need
         self._extra -= work
         self.ahead += work
         self.read(now)
+
+    def is_shut_by(self, work: int) -> bool:
+        """For the requests that it has taken, if so much prefill were to get there first."""
+        return self.taken > 0 and work > self.slack
 
     def keep_room(self, largest: float) -> None:
         self._largest = min(self._largest, largest)

@@ -157,7 +157,7 @@ async def test_the_overshoot_is_bounded_by_what_others_admit_in_one_batch(rig, e
     engine.holds()
     requests = [group[0].later() for _ in range(3)]
     await until(lambda: all(gateway.load == 3 for gateway in group))
-    monkeypatch.setattr(peers, "BATCH_SECONDS", 600)
+    monkeypatch.setattr(peers, "next_batch_due", lambda due, now: now + 600)
     requests += [gateway.later() for gateway in group for _ in range(10)]
     await until(lambda: len(engine.seen) + sum(gateway.queued for gateway in group) == 33)
     assert 5 <= len(engine.seen) <= 5 + (3 - 1) * 2

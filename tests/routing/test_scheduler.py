@@ -8,7 +8,13 @@ import pytest
 from tests.support.pools import SECOND, Pool
 from warmgate.routing.balance.policies import RoundRobin
 from warmgate.routing.balance.prefix_policy import PREFIX
-from warmgate.routing.protocol.peer_messages import Waiting, decode_batch, encode_batch
+from warmgate.routing.protocol.peer_messages import (
+    BATCH_SECONDS,
+    Waiting,
+    decode_batch,
+    encode_batch,
+    next_batch_due,
+)
 from warmgate.routing.schedule.ticket import Cause, Reason, Ticket
 
 
@@ -193,6 +199,36 @@ def test_a_gap_is_left_to_a_peers_cheaper_request_whatever_its_clock_says():
     ours.scheduler.drop_peer("peer")
     ours.wait(0)
     assert large.flight
+
+
+@pytest.mark.parametrize(("size", "goes"), [(SECOND, False), (200, True)])
+def test_only_a_prompt_that_leaves_the_gap_open_may_get_there_before_a_peers_cheaper(size, goes):
+    ours, theirs = Pool().measure(), Pool().measure()
+    running, later = ours.ask(SECOND), ours.ask(size)
+    theirs.ask(SECOND), theirs.ask(20)
+    ours.scheduler.hear("peer", theirs.scheduler.tell(theirs.now), ours.now)
+    ours.wait(1)
+    ours.first_token(running)
+    assert bool(later.flight) == goes
+    theirs.wait(1)
+    ours.scheduler.hear("peer", theirs.scheduler.tell(theirs.now), ours.now)
+    ours.wait(0)
+    assert later.flight
+
+
+def test_sparse_news_goes_at_once_and_a_flood_in_batches():
+    def sent_at(moments):
+        due, sent = 0.0, []
+        for now in moments:
+            if now >= due:
+                due = next_batch_due(due, now)
+                sent.append(now)
+        return sent
+
+    sparse = [second + n / 1000 for second in range(1, 9) for n in range(3)]
+    assert sent_at(sparse) == sparse
+    flood = sent_at(1 + n / 10_000 for n in range(10_000))
+    assert len(flood) == pytest.approx(1 / BATCH_SECONDS, rel=0.05)
 
 
 def test_beside_a_peer_of_the_first_release_nothing_is_held_back_and_it_can_read_us():
