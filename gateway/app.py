@@ -133,7 +133,7 @@ class Gateway:
         path = http.raw_path if http.raw_path in FORWARDED else http.path.rstrip("/")
         route, request = FORWARDED.get(path) if http.method == "POST" else None, None
         try:
-            client.begin_request(http)
+            client.begin_request(http, settings.limits)
             if route:
                 if not client.transport:
                     raise ConnectionResetError

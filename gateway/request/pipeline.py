@@ -151,7 +151,8 @@ class Pipeline:
         request.model, request.model_route = target.model.name, target.route
         if target.fallbacks:
             request.original = request.body.copy()
-        self._rewrite(request, summary, target)
+        if (renamed := renaming(target, summary)) or request.tenant_name:
+            self._rewrite(request, summary, renamed)
         digest = self.admission.enter(request, ticket)
         # A body that has killed one model's engine takes its strikes along to the next.
         request.digest = request.digest or digest
@@ -167,10 +168,10 @@ class Pipeline:
             request.writer.transcript = request.resumption.transcript
         return ticket
 
-    def _rewrite(self, request: Request, summary: Summary, target: Target) -> None:
+    def _rewrite(self, request: Request, summary: Summary, renamed: dict[str, str]) -> None:
         """The one step that changes a body, for the features that need it."""
         route, fields = request.route, summary.fields
-        changes: dict[str, object] = {**(renamed := renaming(target, summary))}
+        changes: dict[str, object] = {**renamed}
         if request.tenant_name:
             request.engine_priority = RANK[request.priority]
             if "priority" in fields or not route.has_priority_header:

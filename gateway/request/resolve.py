@@ -47,16 +47,20 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         prompt = prompt.for_tenant(tenant.name)
     if session := session_of(request.http.headers, summary.fields, tenant.name, model.name):
         prompt = replace(prompt, session=session)
-    ticket = Ticket(
-        model.base, prompt, summary.streamed, model.policy, time.monotonic(), model=model
+    return Ticket(
+        model.base,
+        prompt,
+        summary.streamed,
+        model.policy,
+        time.monotonic(),
+        request.tenant_name,
+        tenant.weight,
+        catalog.adapter_cost(model, prompt.adapter) if prompt.adapter else None,
+        is_explained=tenant.admin and "x-warmgate-explain" in request.http.headers,
+        priority=_PRIORITIES[request.priority],
+        model=model,
+        fallbacks=target.fallbacks,
     )
-    ticket.fallbacks = target.fallbacks
-    ticket.tenant, ticket.weight = request.tenant_name, tenant.weight
-    ticket.priority = _PRIORITIES[request.priority]
-    ticket.is_explained = tenant.admin and "x-warmgate-explain" in request.http.headers
-    if prompt.adapter:
-        ticket.surcharge = catalog.adapter_cost(model, prompt.adapter)
-    return ticket
 
 
 def renaming(target: Target, summary: Summary) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
+from ...routing.protocol.table import Limits
 from .. import clock
 from ..errors import Refusal
 from .backlog import Backlog
@@ -153,9 +154,11 @@ class ClientConnection(web.RequestHandler):
         if self._reading_paused:
             super().resume_reading(resume_parser)
 
-    def begin_request(self, request: web.BaseRequest) -> None:
-        self.busy, self._limits = True, self.clients.limits()
-        self.body.limit = self.answer.limit = self.transcript.limit = self._limits.buffered_bytes
+    def begin_request(self, request: web.BaseRequest, limits: Limits) -> None:
+        self.busy = True
+        if limits is not self._limits:
+            self._limits = limits
+            self.body.limit = self.answer.limit = self.transcript.limit = limits.buffered_bytes
         if not self._has_short_heads or len(request.raw_headers) > _FEW_HEADERS:
             self._has_short_heads, self._head_weight = False, _weight_of(request._message)
             self._weigh_input()

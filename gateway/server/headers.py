@@ -84,8 +84,11 @@ def to_engine(headers: RawHeaders, priority: int | None) -> bytes:
     return b"%bX-Vllm-Priority: %d\r\n" % (_without(headers, _NOR_PRIORITY), priority)
 
 
-def to_client(headers: RawHeaders, is_stream: bool) -> bytes:
-    return _without(headers, _NOR_LENGTH if is_stream else _NOT_TO_CLIENT)
+def to_client(headers: RawHeaders, lower_names: Iterable[bytes], is_stream: bool) -> bytes:
+    dropped = _NOR_LENGTH if is_stream else _NOT_TO_CLIENT
+    if dropped.isdisjoint(lower_names):
+        return b"\r\n".join([*map(b": ".join, headers), b""])
+    return _without(headers, dropped)
 
 
 def encode(headers: dict[str, str]) -> bytes:

@@ -71,7 +71,8 @@ class Writer(Struct, eq=False):
         line = _STATUS_LINES.get(head.status) or b"HTTP/1.1 %d \r\n" % head.status
         body = b"" if whole_body is None else self._framed(whole_body, True)
         self._last = body
-        start = b"%b%b%b\r\n" % (line, headers.to_client(head.headers, self.is_stream), own)
+        passed = headers.to_client(head.headers, head.fields, self.is_stream)
+        start = b"".join((line, passed, own, b"\r\n"))
         if len(body) > _COPIED_BYTES:
             self._send(start)
             self._send(body)

@@ -109,13 +109,14 @@ class Endpoint:
 
     def tell(self, event: Event, cards: list[ModelCard] | None = None) -> None:
         """The only way that its health and its models change."""
-        before, limit = (self.health.problem, _essence(self.cards)), self.health.limit
+        problem, limit = self.health.problem, self.health.limit
+        has_new_cards = cards and _essence(cards) != _essence(self.cards)
         self.health, action = step(self.health, event, clock.awake())
         self.cards = cards or self.cards
         self.replica.max_requests = min(self.entry.max_requests, self.health.limit)
         if action is Action.FORGET_CACHE:
             self.replica.forget()
-        if (self.health.problem, _essence(self.cards)) != before:
+        if has_new_cards or self.health.problem != problem:
             self._announce(Stalled(self.entry.url) if action is Action.TELL_PEERS else None)
         elif limit < self.replica.max_requests:
             self._on_change(self, None)
