@@ -18,6 +18,7 @@ _PAUSE_SECONDS = 0.02
 _WARN_SECONDS = 60.0
 # The kernel would take megabytes for each slow reader, where they are neither counted nor seen.
 _UNSENT_BYTES = 2**18
+_TCP_NOTSENT_LOWAT = 25  # by Linux's number, since Conda's Python lacks the name
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Listener:
         self._starting: set[asyncio.Task[None]] = set()
         self._warned_at = float("-inf")
         sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         sock.listen(socket.SOMAXCONN)
         self._listen()
 
