@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import socket
 import zlib
 
 import aiohttp
@@ -254,3 +255,9 @@ async def test_stored_responses_and_realtime_are_not_supported(gateway, engine):
     ]
     assert all(r.status == 400 and "not supported" in r.error["message"] for r in replies)
     assert not engine.seen
+
+
+async def test_a_python_built_against_old_kernel_headers_serves(rig, engine, monkeypatch):
+    monkeypatch.delattr(socket, "TCP_NOTSENT_LOWAT", raising=False)  # as in Conda's
+    [gateway] = await rig.peers(1, engine)
+    assert (await gateway.post()).status == 200
