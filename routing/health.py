@@ -104,7 +104,7 @@ def step(health: Health, event: Event, now: float) -> tuple[Health, Action | Non
             is_concurrent |= health.is_concurrent
             return replace(health, state=state, heard_at=now, is_concurrent=is_concurrent), None
         case Failed(problem, is_gone, is_sure) if is_sure or state in (State.NEW, State.DOWN):
-            down_at = health.down_at if state in (State.NEW, State.DOWN) else now
+            down_at = health.down_at if state is State.DOWN else now
             down = replace(health, state=State.DOWN, failure=problem, down_at=down_at)
             return down, Action.FORGET_CACHE if is_gone else None
         case PeerSawStall() if state is State.UP:
@@ -129,12 +129,12 @@ def _observe(health: Health, seen: Observed, now: float) -> Health:
     is_excused = seen.has_work and not health.is_concurrent and now - heard_at < BUSY_SECONDS
     excused_at = now if is_excused else health.excused_at
     quiet = max(0.0, min(seen.waited, now - moved_at) - seen.counters_age)
-    state, failure, limit = health.state, health.failure, health.limit
+    state, failure, limit, down_at = health.state, health.failure, health.limit, health.down_at
     if now - health.full_at >= health.full_seconds:
         limit = min(2 * limit + 1, _NO_LIMIT)
     if state in (State.NEW, State.DOWN):
         if state is State.NEW and now - heard_at >= SILENCE_SECONDS:
-            state, failure = State.DOWN, State.SILENT.value
+            state, failure, down_at = State.DOWN, State.SILENT.value, now
     elif now - max(heard_at, excused_at) >= SILENCE_SECONDS:
         state = State.SILENT
     elif now - heard_at >= SILENCE_SECONDS:
@@ -143,7 +143,12 @@ def _observe(health: Health, seen: Observed, now: float) -> Health:
         state = State.STALLED
     else:
         state = State.UP
-    times = {"heard_at": heard_at, "moved_at": moved_at, "excused_at": excused_at}
+    times = {
+        "heard_at": heard_at,
+        "moved_at": moved_at,
+        "excused_at": excused_at,
+        "down_at": down_at,
+    }
     return replace(health, state=state, failure=failure, quiet_seconds=quiet, limit=limit, **times)
 
 

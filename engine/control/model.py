@@ -98,8 +98,10 @@ class Model:
         is_rolling = self.is_replacing or self.can_go_back or self.stale or self._had_extra
         if self.is_removed or not (is_rolling or self.wanted.scaling.min == 0):
             return False
-        # Gateways notice a death before we do. But one that never reached it should say so.
-        if any(r.is_ready and not (r.was_reached and gateways.have_lost(r.urls)) for r in own):
+        # Gateways notice a death before we do. But one that never reached a replica which answers
+        # us should say so.
+        answering = (replica for replica in own if replica.is_ready and not replica.is_silent)
+        if any(not (r.was_reached and gateways.have_lost(r.urls)) for r in answering):
             return False
         if not own or self.can_go_back or self.expects_room:
             return True

@@ -22,6 +22,7 @@ from .states import ReplicaState as State
 
 _POLL_SECONDS = 0.25
 _EXAMINE_SECONDS = 1.0
+_SILENT_SECONDS = 1.5  # sooner than a gateway gives up connecting
 _CUT_OFF_SECONDS = 10.0
 _START_CALL_SECONDS = 60.0
 _UNWATCHED_DRAIN_SECONDS = 5.0
@@ -67,6 +68,7 @@ class Replica:
         self.last_run: Run | None = None
         self.has_served = self.was_reached = False
         self.is_leaving = self.is_restarting = False
+        self.is_silent = False  # it is ready, but leaves our poll unanswered
         self.is_outlier = False  # and chosen to be replaced
         self.is_moving = False  # away from others of its model
         self.restarts = 0
@@ -221,8 +223,9 @@ class Replica:
         polling, asked = asyncio.ensure_future(run.poll()), self._now()
         try:
             while not (await asyncio.wait([polling], timeout=_POLL_SECONDS))[0]:
-                is_silent = self._now() - asked > _CUT_OFF_SECONDS
-                if is_silent and self._context.gateways.suspect(run.urls):
+                seconds = self._now() - asked
+                self.is_silent = seconds > _SILENT_SECONDS
+                if seconds > _CUT_OFF_SECONDS and self._context.gateways.suspect(run.urls):
                     raise RunFailed(
                         Cause.CUT_OFF.of(" or ".join(dict.fromkeys(p.node for p in run.parts)))
                     )
@@ -233,6 +236,7 @@ class Replica:
                 raise
             await self._context.lease.until_held()  # the silence may have been our own
         finally:
+            self.is_silent = False
             polling.cancel()
 
     async def _examine(self, run: Run) -> None:

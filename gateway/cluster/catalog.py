@@ -220,6 +220,9 @@ class Catalog:
                 models[name].is_expected = models[name].holds or entry.name in dying
                 if entry.reason:
                     models[name].problems.append(entry.reason)
+        for endpoint in self.endpoints.values():
+            if not endpoint.cards and (owner := models.get(endpoint.entry.model or "")):
+                owner.problems.append(f"{endpoint.entry.id} {endpoint.problem}")
         for model in models.values():
             if model.is_adapter and not model.max_length and model.base in models:
                 model.card["max_model_len"] = models[model.base].max_length

@@ -121,6 +121,28 @@ async def test_requests_are_held_as_soon_as_the_last_replica_dies(when, death):
         await world.run_for(0.1)
 
 
+@pytest.mark.parametrize("is_cut_off", [True, False])
+@in_virtual_time
+async def test_requests_wait_for_a_replica_that_no_gateway_reached_only_if_it_is_cut_off(
+    is_cut_off,
+):
+    """Where it answers the controller, a firewall is in the way, and clients are to be told."""
+    world = await Controlled(1, 1).serve(model(replicas=SLEEPY))
+
+    def lose_it_as_it_is_listed(before, table):
+        for entry in () if world.reported else table.replicas:
+            world.reported[entry.url] = {"state": "suspect"}
+            if is_cut_off:
+                world.cluster.lose(world.cluster.engines()[0].node)
+
+    world.on_table, world.load["m"] = lose_it_as_it_is_listed, 1
+    await world.until(lambda: world.reported)
+    await world.run_for(3)
+    for _ in range(100):
+        assert world.entry().hold == is_cut_off or (is_cut_off and world.serving())
+        await world.run_for(0.1)
+
+
 @in_virtual_time
 async def test_no_engine_stops_while_a_neighbour_on_its_card_starts():
     world = await Controlled(1).serve(model("old", gpu=0.4), stays := model("stays", gpu=0.1))

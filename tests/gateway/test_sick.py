@@ -280,6 +280,28 @@ async def test_a_request_in_flight_waits_for_the_last_replicas_successor(
     assert (await request).status == (200 if table_says == "hold" else 502)
 
 
+@pytest.mark.parametrize("is_replaced", [True, False])
+async def test_a_held_request_outlasts_a_replica_that_dies_before_its_first_check(
+    rig, engine, monkeypatch, is_replaced
+):
+    monkeypatch.setattr(catalog, "TABLE_SECONDS", 600 if is_replaced else 0.2)
+    successor = await rig.upstream()
+    gateway = await rig.gateway(engine, successor)
+    table = replace(gateway.inner.catalog.table, models=(ModelEntry("m"),))
+    dead, new = (replace(entry, model="m") for entry in table.replicas)
+    gateway.inner.apply(replace(table, replicas=(), models=(ModelEntry("m", hold=True),)))
+    await engine.stop()
+    request = gateway.later()
+    await until(lambda: gateway.queued)
+    gateway.inner.apply(replace(table, replicas=(dead,)))
+    await until(lambda: "refuses" in gateway.inner.catalog.endpoints[dead.url].problem)
+    if is_replaced:
+        gateway.inner.apply(replace(table, replicas=(new,)))
+    reply = await request
+    assert reply.status == (200 if is_replaced else 503)
+    assert is_replaced or f"{dead.id} refuses connections" in reply.error["message"]
+
+
 async def test_a_gateways_own_pause_is_nobody_elses_failure(rig, monkeypatch, caplog):
     for name in ("STALL", "SILENCE", "MOVE_WAITING", "GIVE_UP_SILENT"):
         monkeypatch.setattr(health, f"{name}_SECONDS", 2.5)
