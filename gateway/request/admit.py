@@ -68,8 +68,7 @@ class Admission:
             self._probations[ticket.model.base].end_turn(ticket)
 
     def release(self, ticket: Ticket, reply_bytes: int) -> None:
-        if ticket.flight:
-            self._queues.release(ticket, reply_bytes, time.monotonic())
+        self._queues.release(ticket, reply_bytes, time.monotonic())
         if self._probations:
             self._probations[ticket.model.base].end_turn(ticket)
 
