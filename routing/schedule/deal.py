@@ -4,11 +4,16 @@ A gap is a replica that has room, and is about to run out of prefill. A claim ge
 own replica, or another if the wait at its own has outgrown its `stay`. That takes a few sums, and
 every gateway does the same ones, so each fills only the gaps that fall to its own requests. Only
 those are then weighed in full.
+
+Two gateways can still take the same gap, each before it has heard of the other's choice. For a
+long prompt that is costly, so its claim first names the gap, and it goes when the peers have had
+time to answer with a better rank.
 """
 
 from itertools import islice
 from math import inf
 
+from ..protocol.peer_messages import BATCH_SECONDS
 from .dispatch import Dispatcher, weighs_waiting
 from .offer import SHORTLIST, Offer
 from .opening import Opening
@@ -19,6 +24,7 @@ from .ticket import Claim, Ticket
 BACK_OFF = 1.25
 DECLINES_AT_ONCE = 2  # each costs as much as a decision, and other work waits meanwhile
 SHARE_OF_LATENESS = 0.25
+NOTICE_SECONDS = 1.5 * BATCH_SECONDS  # the engine still has work meanwhile, as this is in its lead
 _TICK = 1e-4  # so that a timer which is set for a moment finds it past
 
 
@@ -35,6 +41,7 @@ class Deal:
         self._gaps = list(self._openings.values())
         self._most_room = inf
         self._sent: list[Ticket] = []
+        self._moved: list[Offer] = []  # to a gap that their claims do not name yet
         self._declined: list[tuple[Offer, float]] = []
 
     def run(self, more: list[Claim], pushed: tuple[int, float]) -> list[Ticket]:
@@ -60,6 +67,8 @@ class Deal:
                 self._wait(claim, home, claim.need <= home.room)
         for offer, least_stay in self._declined:
             offer.book(queue, least_stay)
+        for offer in self._moved:
+            offer.book(queue)
         for ticket in self._sent:
             queue.remove(ticket)
             queue.newest_sent = max(queue.newest_sent, ticket.since)
@@ -140,8 +149,8 @@ class Deal:
             return
         offer = Offer(self._dispatcher.router, ticket, openings, self._is_pushed, self._now)
         if offer.can_go:
-            if offer.opening.is_shut_by(offer.work) and not self._is_pushed:
-                offer.opening.take(offer.work, 0, self._now)  # it goes when the peers' have
+            if not self._is_pushed and self._yields_to_peers(offer, gap):
+                offer.opening.take(offer.work, 0, self._now)
             else:
                 self._dispatcher.accept(offer, self._now)
                 self._sent.append(ticket)
@@ -155,6 +164,20 @@ class Deal:
             self._wake_in((BACK_OFF - 1) * blocked)
         self._declined.append((offer, BACK_OFF * wait))
         self._wait(ticket, home, fits)
+
+    def _yields_to_peers(self, offer: Offer, dealt: Opening) -> bool:
+        """Until they have heard of it, and those of theirs that share its gap have gone."""
+        ticket, gap = offer.ticket, offer.opening
+        if self._queue.peers and ticket.streamed and gap.is_long(offer.work):
+            # While the gap that it has named is open, it may still change its mind at no cost.
+            if ticket.replica not in (dealt.replica, gap.replica):
+                self._moved.append(offer)
+                self._wake_in(NOTICE_SECONDS)
+                return True
+            if (left := ticket.claimed_at + NOTICE_SECONDS - self._now) > 0:
+                self._wake_in(left)
+                return True
+        return gap.is_shut_by(offer.work)
 
     def _wait(self, claim: Claim, home: Opening, fits: bool) -> None:
         home.ahead += claim.work

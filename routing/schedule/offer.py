@@ -47,7 +47,7 @@ class Offer:
         self, router: Router, ticket: Ticket, openings: list[Opening], is_pushed: bool, now: float
     ) -> None:
         prompt, replicas = ticket.prompt, [opening.replica for opening in openings]
-        self.ticket, self.openings = ticket, openings
+        self.ticket, self.openings, self._now = ticket, openings, now
         self.weighing = weighing = router.weigh(prompt, replicas, now)
         self._costs = costs(ticket, weighing)
         size, per_byte = prompt.size, 1 / replicas[0].scale.bytes_per_token
@@ -76,7 +76,8 @@ class Offer:
     def book(self, queue: Queue, least_stay: float = 0.0) -> None:
         """Writes the ticket's claim. Its own rank never gets worse, so its turn must come."""
         ticket, prompt, replica = self.ticket, self.ticket.prompt, self.opening.replica
-        queue.unrank(ticket)
+        if queue.unrank(ticket) is not replica:
+            ticket.claimed_at = self._now
         blocks, best = self.weighing.cached_blocks, max(self.weighing.cached_blocks)
         ticket.replica, ticket.work = replica, self.work
         ticket.need = replica.index.unpinned_bytes(prompt)

@@ -7,6 +7,7 @@ from .contest import Allowance
 
 # By then, the fixed cost of an engine's step is a small part of it.
 WIDEST_LATENCIES = 16
+LONG_LEADS = 2
 
 
 class Opening:
@@ -56,6 +57,11 @@ class Opening:
         self._extra -= work
         self.ahead += work
         self.read(now)
+
+    def is_long(self, work: int) -> bool:
+        """Whether so much prefill would keep a request that came right after it waiting."""
+        prefill = self.replica.prefill
+        return self.slack != inf and work > LONG_LEADS * prefill.lead * prefill.speed
 
     def is_shut_by(self, work: int) -> bool:
         """For the requests that it has taken, if so much prefill were to get there first."""

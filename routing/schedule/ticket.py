@@ -68,6 +68,7 @@ class Ticket(Claim):
     deadline: float = 0.0
     own_rank: float = inf
     delay: float = 0.0  # for its tenant's lead. The two add up to its rank
+    claimed_at: float = 0.0  # since when it has named its replica
     is_overdue: bool = False
     blocked_since: float = inf  # since when it has been its turn at a replica with no room for it
     shortlist: Sequence[Replica] = ()  # its cheapest replicas, when it was last weighed

@@ -216,6 +216,40 @@ def test_only_a_prompt_that_leaves_the_gap_open_may_get_there_before_a_peers_che
     assert later.flight
 
 
+def two_gateways_before_a_gap(sizes, streamed=True):
+    """Each has a request that waits for replica 0, and has heard of the other's. Then replica 1
+    runs dry, and each takes it that the other's request will stay where it is."""
+    pools = [Pool(2).measure() for _ in sizes]
+    for pool in pools:
+        pool.router.begin(pool.prompt(9 * SECOND), True, pool.replicas[0], 0, pool.now)
+    running = [p.router.begin(p.prompt(20 * SECOND), True, p.replicas[1], 0, p.now) for p in pools]
+    tickets = [pool.ask(size, "", streamed) for pool, size in zip(pools, sizes, strict=True)]
+    for pool, other in zip(pools, reversed(pools), strict=True):
+        told = other.scheduler.tell(other.now)
+        told.queues["m"].first[0].stay = inf
+        pool.scheduler.hear("peer", told, pool.now)
+    for pool, flight in zip(pools, running, strict=True):
+        pool.router.release(flight, 0, pool.now)
+        pool.wait(0)
+    return pools, tickets
+
+
+def test_two_long_prompts_at_two_gateways_do_not_take_the_same_gap():
+    pools, (cheaper, dearer) = two_gateways_before_a_gap([SECOND, 2 * SECOND])
+    for pool, other in zip(pools, reversed(pools), strict=True):
+        pool.wait(BATCH_SECONDS)
+        pool.scheduler.hear("peer", other.scheduler.tell(other.now), pool.now)
+    for pool in pools:
+        pool.wait(BATCH_SECONDS)
+    assert cheaper.flight.replica.id == "1" and not dearer.flight
+
+
+@pytest.mark.parametrize(("size", "streamed"), [(200, True), (SECOND, False)])
+def test_a_request_that_leaves_a_gap_open_takes_it_without_notice(size, streamed):
+    _, tickets = two_gateways_before_a_gap([size, size], streamed)
+    assert all(ticket.flight for ticket in tickets)
+
+
 def test_sparse_news_goes_at_once_and_a_flood_in_batches():
     def sent_at(moments):
         due, sent = 0.0, []
