@@ -17,6 +17,7 @@ import sys
 import time
 
 import aiohttp
+import psutil
 import uvloop
 
 from warmgate.cli.bench.client import Client
@@ -35,9 +36,11 @@ _CHAT = Team("chat", 1, 20, 8, priority="high", pause=0.5)
 _seconds_for_long: list[float] = []  # the first sets the pace for all
 
 
-async def _engines(session: aiohttp.ClientSession, control: int, token: str) -> list[str]:
+async def _engines(
+    session: aiohttp.ClientSession, serve: psutil.Process, control: int, token: str
+) -> list[str]:
     async with asyncio.timeout(600):
-        while True:
+        while serve.status() != psutil.STATUS_ZOMBIE:
             await asyncio.sleep(1)
             try:
                 headers = {"Authorization": f"Bearer {token}"}
@@ -47,6 +50,7 @@ async def _engines(session: aiohttp.ClientSession, control: int, token: str) -> 
                 continue
             if replicas and all(replica["state"] == "ready" for replica in replicas):
                 return [replica["url"] for replica in replicas]
+    raise RuntimeError("`warmgate serve` ended before its replicas were ready. See its output.")
 
 
 async def _peak(client: Client, salt: int) -> None:
@@ -96,8 +100,8 @@ async def main(args: argparse.Namespace) -> None:
     other = args.peak_against
     routers = [] if args.beside_batch else ["round-robin", "warmgate"]
     async with rig.session() as session:
-        with rig.running(serve, WARMGATE_CLUSTER_TOKEN=token):
-            engines = await _engines(session, control, token)
+        with rig.running(serve, WARMGATE_CLUSTER_TOKEN=token) as process:
+            engines = await _engines(session, process, control, token)
             for router in [other, "warmgate"] if other else routers:
                 with rig.gateways(router, 2, engines, WARMGATE_UPSTREAM_KEYS=token) as (urls, _):
                     await rig.until_serving(session, urls)
