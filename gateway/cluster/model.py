@@ -40,7 +40,8 @@ class Model:
         return cards.max_length(self.card)
 
     def unavailable(self) -> Refusal:
-        reasons = "; ".join(self.problems[:8]) or "it has no replica"
+        unexplained = "none could be reached" if self.serving else "it has no replica"
+        reasons = "; ".join(self.problems[:8]) or unexplained
         message = f"No replica of the model {self.name} can serve now: {reasons}"
         return unavailable("model_unavailable", message)
 

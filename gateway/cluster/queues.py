@@ -136,7 +136,8 @@ class Queues:
         model = self._catalog.models.get(ticket.model.name)
         if ticket.fallbacks and self._catalog.can_take_over(ticket.fallbacks, well=False):
             return False
-        return bool(model and model.is_expected and not model.serving)
+        # A last replica that is cut off may still be in rotation when it has failed a request.
+        return bool(model and model.is_expected and set(model.serving).issubset(ticket.tried))
 
     def _eligible(self, ticket: Ticket) -> list[Replica]:
         model = self._catalog.models.get(ticket.model.name)

@@ -302,6 +302,29 @@ async def test_a_held_request_outlasts_a_replica_that_dies_before_its_first_chec
     assert is_replaced or f"{dead.id} refuses connections" in reply.error["message"]
 
 
+@pytest.mark.parametrize("is_replaced", [True, False])
+async def test_a_request_outlasts_a_last_replica_that_is_cut_off_and_still_in_rotation(
+    rig, engine, monkeypatch, is_replaced
+):
+    async def time_out():
+        raise TimeoutError
+
+    gateway = await rig.gateway(engine, await rig.upstream())
+    table = replace(gateway.inner.catalog.table, models=(ModelEntry("m", hold=is_replaced),))
+    cut_off, new = (replace(entry, model="m") for entry in table.replicas)
+    gateway.inner.apply(replace(table, replicas=(cut_off,)))
+    pool = gateway.inner.catalog.endpoints[cut_off.url].pool
+    monkeypatch.setattr(pool, "take", lambda: None)
+    monkeypatch.setattr(pool, "connect", time_out)
+    request = gateway.later()
+    await until(lambda: gateway.queued or request.done())
+    if is_replaced:
+        gateway.inner.apply(replace(table, replicas=(new,)))
+    reply = await request
+    assert reply.status == (200 if is_replaced else 503)
+    assert is_replaced or "none could be reached" in reply.error["message"]
+
+
 async def test_a_gateways_own_pause_is_nobody_elses_failure(rig, monkeypatch, caplog):
     for name in ("STALL", "SILENCE", "MOVE_WAITING", "GIVE_UP_SILENT"):
         monkeypatch.setattr(health, f"{name}_SECONDS", 2.5)
