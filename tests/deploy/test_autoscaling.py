@@ -1,12 +1,17 @@
 """The chart, the controller and Ray's real scheduler together, in virtual time."""
 
+import os
+import subprocess
+
 import pytest
 
 from tests.support.autoscaled import IDLE_SECONDS, POD_SECONDS, Autoscaled
 from tests.support.chart import CHART, REQUIRED, Helm, one
 from tests.support.controlled import model
 from tests.support.fake_ray import FOLDER, LARGE
+from tests.support.gpu_node import program
 from tests.support.virtual_time import in_virtual_time
+from tests.support.waiting import wait_for
 from warmgate.engine.control.room.groups import GROUPS_VARIABLE
 
 pytestmark = pytest.mark.slow
@@ -267,3 +272,30 @@ async def test_no_pod_is_added_where_an_idle_model_can_give_way(start):
     world.load["b"] = 1
     await settles_at(world, 1, gpu=1)
     assert world.serving("b")
+
+
+def test_rays_autoscaler_is_started_again_when_it_ends(tmp_path, launch):
+    objects = Helm(tmp_path).render(VALUES, {"workers": {"gpu": group()}})
+    options = one(objects, "RayCluster")["spec"]["autoscalerOptions"]
+    [script] = [variable["value"] for variable in options["env"] if variable["name"] == "BASH_ENV"]
+    folder, _, name = script.rpartition("/")
+    assert [(m["name"], m["mountPath"]) for m in options["volumeMounts"]] == [("config", folder)]
+    (tmp_path / name).write_text(one(objects, "ConfigMap")["data"][name])
+    program(tmp_path / "ray", 'echo "started with $*"; exit 1')
+    env = {"BASH_ENV": str(tmp_path / name), "PATH": f"{tmp_path}:/usr/bin:/bin"}
+    # This is the command that KubeRay gives the container.
+    container = launch.start("bash", "-c", "--", "ray kuberay-autoscaler --cluster-name a", env=env)
+    wait_for(lambda: container.output.count("started with kuberay-autoscaler --cluster-name a") > 1)
+    container.process.terminate()
+    container.process.wait(30)
+
+
+def test_rays_labels_reach_ray_and_not_kuberay_which_refuses_them(tmp_path):
+    workers = {"gpu": group(rayStartParams={"labels": "zone=a,rack=b"})}
+    objects = Helm(tmp_path).render(VALUES, {"workers": workers})
+    [worker] = one(objects, "RayCluster")["spec"]["workerGroupSpecs"]
+    ray = worker["template"]["spec"]["containers"][0]
+    env = {variable["name"]: variable.get("value", "") for variable in ray["env"]}
+    env |= {"KUBERAY_GEN_RAY_START_CMD": "echo ray start", "PATH": os.environ["PATH"]}
+    assert "labels" not in worker["rayStartParams"]
+    assert subprocess.check_output(ray["args"], env=env) == b"ray start --labels=zone=a,rack=b\n"

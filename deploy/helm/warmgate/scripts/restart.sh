@@ -4,6 +4,6 @@ while :; do
   "$@" &
   child=$!
   wait $child
-  echo "The gateway ended with status $?. Starting it again."
+  echo "$1 $2 ended with status $?. Starting it again."
   sleep 1
 done

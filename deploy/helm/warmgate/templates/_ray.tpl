@@ -38,6 +38,10 @@
 {{- range $flag, $value := $pod.rayStartParams }}
 {{- $_ := set $start $flag (kindIs "string" $value | ternary $value (toJson $value)) }}
 {{- end }}
+{{- /* KubeRay refuses `labels` here from 1.5 on, and 1.4 has no other place for them. */}}
+{{- $env := include "warmgate.rayEnv" . | fromYaml }}
+{{- with $start.labels }}{{ $_ := set $env "WARMGATE_RAY_LABELS" . }}{{ end }}
+{{- $_ := unset $start "labels" }}
 {{- $added := dict }}
 {{- with .group.accelerator }}{{ $_ := set $added (print "accelerator_type:" .) 1 }}{{ end }}
 {{- if $values.autoscaling.enabled }}
@@ -69,7 +73,7 @@ template:
           - |
             {{- if .isHead }}{{ $root.Files.Get "scripts/controller.sh" | trim | nindent 12 }}{{ end }}
             {{- $root.Files.Get "scripts/ray.sh" | trim | nindent 12 }}
-        env: {{- include "warmgate.env" (list $root $secrets (include "warmgate.rayEnv" . | fromYaml) $pod.env) | nindent 10 }}
+        env: {{- include "warmgate.env" (list $root $secrets $env $pod.env) | nindent 10 }}
         {{- with $pod.envFrom }}
         envFrom: {{- toYaml . | nindent 10 }}
         {{- end }}

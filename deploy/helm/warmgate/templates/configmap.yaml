@@ -9,4 +9,13 @@ data: {{- dict "warmgate.yaml" (include "warmgate.file" .) | toYaml | nindent 2 
   {{- if eq .Values.mode "ray" }}
   workers.v1.json: {{ include "warmgate.workerGroups" . | quote }}
   {{- end }}
+  {{- if .Values.autoscaling.enabled }}
+  {{- /* KubeRay starts the autoscaler with bash, which reads this first. Older releases take no other command. */}}
+  autoscaler.sh: |
+    unset BASH_ENV
+    ray() {
+      set -- "$(type -P ray)" "$@"
+      {{- .Files.Get "scripts/restart.sh" | trim | nindent 6 }}
+    }
+  {{- end }}
 {{- end }}

@@ -22,7 +22,9 @@ spec:
     version: v2
     idleTimeoutSeconds: {{ int .Values.autoscaling.idleTimeoutSeconds }}
     securityContext: {{- toYaml .Values.pod.containerSecurityContext | nindent 6 }}
-    env: {{- include "warmgate.env" (list . (dict "RAY_AUTH_TOKEN" "rayToken") (dict "RAY_AUTH_MODE" "token")) | nindent 6 }}
+    env: {{- include "warmgate.env" (list . (dict "RAY_AUTH_TOKEN" "rayToken") (dict "RAY_AUTH_MODE" "token" "BASH_ENV" "/etc/warmgate/autoscaler.sh")) | nindent 6 }}
+    volumeMounts:
+      - {name: config, mountPath: /etc/warmgate, readOnly: true}
   {{- end }}
   {{- with .Values.faultTolerance.redisAddress }}
   gcsFaultToleranceOptions:
