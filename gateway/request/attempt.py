@@ -45,6 +45,7 @@ class Result(Struct, gc=False):
     end: End = End.UNSENT
     retries: tuple[str, ...] = ()  # why it was a retry, or took one, as the metric names that
     has_output: bool = False
+    adapter_digest: bytes | None = None
     usage: Tokens | None = None  # if it computed an answer
     error: HeldError | None = None
     cannot_resume: str = ""  # why not
@@ -118,7 +119,9 @@ class Attempt(Struct, eq=False):
         if not (self._relay and (head := self._relay.head)):
             return
         is_replay = isinstance(step.splice, Seam) and step.splice.is_replay
-        if step.splice and is_replay and result.end is End.REFUSED and not has_notes(head):
+        if self._relay.has_other_adapter:
+            result.cannot_resume = "its adapter's files have changed since it began"
+        elif step.splice and is_replay and result.end is End.REFUSED and not has_notes(head):
             # An engine that cannot replay takes the notes for a bad body. Another way may do.
             step.splice.has_diverged, result.end, result.error = True, End.DIVERGED, None
         elif head.status == 200 and result.end is not End.DIVERGED:
@@ -134,8 +137,9 @@ class Attempt(Struct, eq=False):
         dialect, may_fall_back = request.route.dialect, bool(self._ticket.fallbacks)
         may_fall_back &= not writer.status
         while connection := reused or await self._connect():
+            hold, digest = writer.client.answer, request.adapter_digest
             self._relay = relay = Relay(
-                writer, writer.client.answer, dialect, own, on_output, splice, may_fall_back
+                writer, hold, dialect, own, on_output, splice, may_fall_back, digest
             )
             sent_at = time.monotonic()
             result.end = await relay.start(connection, [request_head, *body])
@@ -150,6 +154,7 @@ class Attempt(Struct, eq=False):
             return
         head = relay.head
         result.has_output = relay.first_output > 0
+        result.adapter_digest = head.fields.get(headers.ADAPTER_DIGEST) if head else None
         if result.end is End.ANSWERED and writer.status < 400:
             told = writer.meter.tokens if writer.meter else request.route.dialect.usage(writer.tail)
             if splice or not (told and told.completion):

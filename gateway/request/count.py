@@ -7,6 +7,7 @@ from msgspec.structs import astuple
 
 from ..dialects.chat import Tokens
 from ..routes import Route
+from ..stream.estimate import tokens_in_stream
 from .state import Request
 
 # The other routes give usage without being asked, or cannot be asked in JSON.
@@ -55,5 +56,5 @@ def count(request: Request) -> tuple[Tokens | None, bool]:
     if has_begun and writer.is_stream and completion <= 1:  # a first event may say 0 or 1
         dialect = route.dialect
         textless = dialect.opening_events + is_whole * dialect.closing_events
-        completion = max(1, writer.writes + meter.extra_events - textless)
+        completion = tokens_in_stream(writer, max(1, writer.writes + meter.extra_events - textless))
     return Tokens(prompt, cached, completion), True

@@ -248,7 +248,7 @@ class Pipeline:
         elif result.end is not End.DIVERGED:
             ticket.tried += (endpoint.replica,)
         if result.has_output:
-            ticket.weights = endpoint.replica.weights
+            ticket.weights, request.adapter_digest = endpoint.replica.weights, result.adapter_digest
         if decision.step is Step.GIVE_UP:
             raise replica_failed(request, decision.why)
         return False

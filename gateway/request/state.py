@@ -47,6 +47,7 @@ class Request(Record):
     is_suspect: bool = False  # an engine has died while it had this body
     original: list[bytes] | None = None  # the body as it came, while a fallback may need it
     resumption: Resumption | None = None
+    adapter_digest: bytes | None = None  # of the weights that began its answer
     meter: Meter | None = None  # while tokens are counted
     draft: Draft | None = None
     failed_at: Endpoint | None = None  # the last that failed it

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -26,6 +27,9 @@ _PREVIOUS = "previous_response_id"
 # An answer has cost the engine far more than a store that restarts costs its client.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 3.0, 0.25
 _MOST_PARSED_VALUES = 2**16  # in the event loop
+# vLLM writes these items for the tools that it runs itself, and refuses them as input.
+_ENGINES_TOOLS = ("mcp_call", "mcp_list_tools", "web_search_call", "code_interpreter_call")
+_MAY_HOLD_THOSE = re.compile("|".join(f'"{kind}"' for kind in _ENGINES_TOOLS).encode())
 _INSTEAD = "Send the conversation in `input`, shortened, or with `store: false`."
 
 
@@ -66,7 +70,7 @@ class StoredResponses:
         except StoreError:
             raise store_away() from None
         turns, limits = before.turns if before else [], request.settings.limits
-        earlier = [items for turn in turns for items in (turn.input, turn.output)]
+        earlier = [items for turn in turns for items in (turn.input, _as_input(turn.output))]
         size = sum(map(len, earlier))
         if draft.seconds and (size + len(draft.input) > MAX_BYTES or len(turns) >= MAX_TURNS):
             most = f"{MAX_BYTES >> 20} MiB and {MAX_TURNS:,} responses"
@@ -108,6 +112,12 @@ class StoredResponses:
             problem = "The previous response was not found: it was not stored, or is gone."
         message = f"{problem} Send the whole conversation in `input`."
         raise Refusal(400, "previous_response_not_found", message, param=_PREVIOUS)
+
+
+def _as_input(output: bytes) -> bytes:
+    if not _MAY_HOLD_THOSE.search(output):
+        return output
+    return encode([item for item in json.loads(output) if item.get("type") not in _ENGINES_TOOLS])
 
 
 def _too_large(message: str) -> Refusal:

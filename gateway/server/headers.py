@@ -9,6 +9,7 @@ RawHeaders = Iterable[tuple[bytes, bytes]]
 
 # Between a gateway and an engine that notes its token ids. No client may ask for those.
 REPLAY = b"x-warmgate-replay-v1"
+ADAPTER_DIGEST = b"x-warmgate-adapter-digest"  # of the weights that wrote an answer
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"te", b"trailer"}
@@ -39,6 +40,7 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"x-warmgate-model",
     b"x-warmgate-decision",
     REPLAY,
+    ADAPTER_DIGEST,
     b"x-accel-buffering",
     b"access-control-allow-origin",
     b"access-control-allow-credentials",

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from ...routing.retry import End
 from ..dialects.chat import DONE, Chat
 from ..server.buffers import ANSWERS, Hold
+from ..server.headers import ADAPTER_DIGEST
 from ..upstream.connection import Close, Head, UpstreamConnection
 from .events import EventSplitter, are_comments, each_event, is_cut_short, parse_object
 from .notes import NoteTaker, has_notes
@@ -34,6 +35,8 @@ class Relay(Struct, eq=False):
     _on_output: Callable[[], None]
     _splice: Splice | Seam | None
     _may_fall_back: bool = False
+    _adapter_digest: bytes | None = None  # of the weights that began the answer
+    has_other_adapter: bool = False
     marks: tuple[bytes, ...] = ()
     head: Head | None = None
     close: Close | None = None  # if the connection ended before the answer
@@ -73,6 +76,9 @@ class Relay(Struct, eq=False):
     def on_head(self, head: Head) -> None:
         self.head = head
         if head.is_event_stream and head.status == 200:
+            if self._adapter_digest and head.fields.get(ADAPTER_DIGEST) != self._adapter_digest:
+                self.has_other_adapter = True
+                return self._end(End.DIVERGED)
             self._events = EventSplitter()
             self._notes = NoteTaker(self._writer) if has_notes(head) else None
             if self._may_fall_back:  # a head names the model, so it waits for the first token

@@ -178,3 +178,23 @@ async def test_a_client_is_not_left_in_silence_while_its_answer_is_repeated(play
         had = await reply.content.readuntil(b": resuming\n\n")
         playing.seen[1].send(b"".join(map(chunk, events[1:])) + END)
         assert meaning(had + await reply.read()) == meaning(recorded.stock)
+
+
+@pytest.mark.parametrize("weights", [b"old", b"new"])
+async def test_a_stream_goes_on_only_with_the_adapter_that_began_it(playing, weights):
+    def with_digest(answer, digest):
+        def named(seen):
+            line, send = b"OK\r\nx-warmgate-adapter-digest: %b\r\n" % digest, seen.send
+            seen.send = lambda data: send(data.replace(b"OK\r\n", line, 1))
+            answer(seen)
+
+        return named
+
+    recorded = cell("chat text")
+    answers = with_digest(half_of(recorded.first), b"old"), with_digest(replays(recorded), weights)
+    reply = await (await playing.gateway(*answers)).post(recorded.body | SAMPLED)
+    assert "x-warmgate-adapter-digest" not in reply.headers
+    if weights == b"old":
+        assert meaning(reply.body) == meaning(recorded.stock)
+    else:
+        assert b"adapter's files have changed" in reply.body and b"[DONE]" not in reply.body

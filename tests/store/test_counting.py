@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.dialects import APIS, choice, compact, data, named
 from tests.support.gateways import CHAT, chat
+from tests.support.recorded import NOTED_HEAD
 from tests.support.stores import TENANTS, A, B
 from tests.support.tenants import tenant
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
@@ -166,6 +167,24 @@ async def test_a_stream_that_is_hung_up_on_is_an_estimate(gateway, engine):
     [usage] = await counted(gateway)
     assert (usage.requests, usage.estimated_requests, usage.completion_tokens) == (1, 1, 10)
     assert 100 <= usage.prompt_tokens <= 110
+
+
+@pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.parametrize(
+    ("text", "note"), [(" one two, three", b""), (" 日本語 は12\n", b""), ("x", b"[1, 2, 3, 4]\n")]
+)
+async def test_an_estimate_counts_every_token_of_an_event(rig, engine, resume, text, note):
+    engine.holds()
+    gateway = await rig.gateway(engine, tenants=TENANTS, settings={"resume": resume or bool(note)})
+    opening = asyncio.ensure_future(gateway.open(STREAMED, headers=A))
+    await until(lambda: engine.seen)
+    one = event(text)[:-2] + b"\x1e%b\x1e" % note * bool(note) + b"\n\n"
+    engine.seen[0].send(NOTED_HEAD + chunk(event("")) + chunk(one) * 100)
+    reply = await opening
+    await reply.content.readexactly(len(event("") + event(text) * 100))
+    reply.close()
+    [usage] = await counted(gateway)
+    assert usage.completion_tokens == 400
 
 
 async def test_who_hangs_up_pays_for_a_prompt_only_if_an_engine_had_it(rig, engine):

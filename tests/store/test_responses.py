@@ -302,3 +302,19 @@ async def test_tokens_flow_and_only_the_end_waits(plain, engine):
         await asyncio.sleep(0.002)  # so that each most likely arrives alone
     last, done, _ = (await reply.read()).split(b"\n\n")
     assert last.startswith(b"event: response.completed\ndata: {") and done == DONE.strip()
+
+
+async def test_calls_of_the_engines_own_tools_are_not_sent_back_to_it(plain, engine):
+    calls = [{"type": kind, "id": kind} for kind in ("mcp_call", "web_search_call")]
+    answer = response("x") | {"output": [*calls, message('It was an "mcp_call".')]}
+
+    @engine.answers
+    async def _(seen):
+        seen.send(whole(compact(answer)))
+
+    await ask(plain, "two", await ask(plain, "one"))
+    assert json.loads(engine.seen[1].body)["input"] == [
+        user("one"),
+        answer["output"][2],
+        user("two"),
+    ]

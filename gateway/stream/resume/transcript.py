@@ -67,6 +67,10 @@ class Transcript:
             self._packed.clear()
             self.notes.clear()
 
+    def latest(self) -> bytes:
+        """The last events, of at least `PACK_WRITES` writes if there have been so many."""
+        return b"".join([*map(zstd.decompress, self._packed[-1:]), *self.recent])
+
     def pieces(self) -> Iterator[bytes]:
         yield from map(zstd.decompress, self._packed)
         yield b"".join(self.recent)
