@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
@@ -31,15 +32,18 @@ def run(args: argparse.Namespace) -> int:
     if not (args.cluster or args.controller or args.ray_address):
         raise BadUsage("Say which cluster, with --cluster FILE, --ray-address or --controller.")
     line = line or Line(load_config(args.config))
-    specs = line.config.models
+    specs, has_tenants = line.config.models, bool(line.config.tenants)
     if args.cluster:
         nodes, found = load_cluster(args.cluster), inspect_models(specs, os.environ)
-        plan = make_plan(specs, found, nodes, planned_commands, is_live=False)
+        commands = partial(planned_commands, has_tenants=has_tenants)
+        plan = make_plan(specs, found, nodes, commands, is_live=False)
     elif args.controller:
-        answer = ask(args.controller, "POST", "/plan", msgspec.json.encode(specs))
+        answer = ask(
+            args.controller, "POST", "/plan" + "?tenants" * has_tenants, msgspec.json.encode(specs)
+        )
         plan = msgspec.json.decode(answer, type=Plan)
     else:
-        plan = run_on_ray(args.ray_address, lambda ray: _plan_live(ray, specs))
+        plan = run_on_ray(args.ray_address, lambda ray: _plan_live(ray, specs, has_tenants))
     plan.notes[:0] = notices_of(line)
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
@@ -59,10 +63,10 @@ def _print_file(line: Line | None) -> int:
     return 0
 
 
-async def _plan_live(ray: Ray, specs: Sequence[ModelSpec]) -> Plan:
+async def _plan_live(ray: Ray, specs: Sequence[ModelSpec], has_tenants: bool) -> Plan:
     from ..engine.control.survey import plan_live
 
-    return await plan_live(ray, specs)
+    return await plan_live(ray, specs, has_tenants)
 
 
 def _print(plan: Plan) -> None:

@@ -25,6 +25,7 @@ _RESERVED_ENV = {
 }
 _NO_FILE = re.compile("true|false|yes|no|on|off|none", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"://[^/\s]*@|\?\S*")
+_RUST = "VLLM_USE_RUST_FRONTEND"
 _PREFILL = "prefill_context_parallel_size"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?")
 
@@ -150,6 +151,9 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
         yield ("engine_args", option), "with this, vLLM cannot load `adapters`. Leave it out."
     for key in model.env.keys() & _RESERVED_ENV:
         yield ("env", key), f"this cannot be set for one model. {_RESERVED_ENV[key]}."
+    if model.env.get(_RUST, "0") not in ("0", "auto"):
+        why = "vLLM's Rust server cannot run the guard that closes an engine's port"
+        yield ("env", _RUST), f"{why}. Leave it out."
     for key in [key for key in model.env if not key or "=" in key]:
         yield ("env", key), "write it as `NAME: value`."
     if model.name.startswith("-") or model.source.startswith("-"):

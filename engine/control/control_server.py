@@ -67,7 +67,7 @@ class ControlServer:
             specs = msgspec.json.decode(await request.read(), type=list[ModelSpec])
         except msgspec.DecodeError as error:
             raise web.HTTPBadRequest(text=f"The controller cannot read that: {error}.") from None
-        return _json(await plan_live(self._controller.ray, specs))
+        return _json(await plan_live(self._controller.ray, specs, "tenants" in request.query))
 
     async def _restart(self, request: web.Request) -> web.Response:
         replica = _replica(request, self._controller.reconciler.replicas)

@@ -75,6 +75,7 @@ class Controller:
         moved = "gateway.host and gateway.port change when `warmgate serve` is started again."
         own = self._ray_problem, self.file.note, moved * (self.config != self.file.config)
         notes = *own, *self._problems_of_sleepers(), *self.nodes.warnings()
+        notes += (*self._files.warnings(self._specs()), *self._of_engines())
         return [*filter(None, notes), *self.gateways.warnings()]
 
     async def run(self) -> None:
@@ -163,6 +164,11 @@ class Controller:
     def _problems_of_sleepers(self) -> list[str]:
         """A model without replicas has none to carry its reason."""
         return [str(why) for why in map(self._files.problem, self._sleepers()) if why]
+
+    def _of_engines(self) -> list[str]:
+        runs = [(r.spec.name, r.run) for r in self.reconciler.replicas if r.run]
+        found = {(name, one.warning) for name, run in runs for one in run.reports if one.warning}
+        return [f"The engine of {name} {text}. All else is served." for name, text in sorted(found)]
 
     def _sleepers(self) -> list[ModelSpec]:
         return [m.target for m in self.models.values() if not (m.count or m.is_removed)]

@@ -11,6 +11,7 @@ from ..config.engine_args import parse_number
 from ..config.spec import ModelSpec
 from ..decisions.cluster import Part
 from ..decisions.data_parallel import as_run
+from ..decisions.first_start import SPARSE_NEEDS_NVCC
 from ..decisions.model_facts import Inspection, ModelFacts, parallelism_problem
 from ..sim.batching import Hardware
 from .nodes import LiveNode, Nodes
@@ -73,6 +74,16 @@ class ModelFiles:
         found = self.get(spec) or Inspection()
         why = found.problem or parallelism_problem(spec, found.facts)
         return Cause.CANNOT_LOAD.of(spec.name, why) if why else NO_REASON
+
+    def warnings(self, specs: Sequence[ModelSpec]) -> list[str]:
+        """Of what a model needs and a node lacks."""
+        sparse = {spec.name for spec in specs if self.facts(spec).has_sparse_attention}
+        return [
+            f"A start on {node.name} may fail. {name} {SPARSE_NEEDS_NVCC}"
+            for node in self._nodes.alive
+            for name, vllm in (node.report.vllm.items() if node.report else ())
+            if name in sparse and vllm.lacks_nvcc
+        ]
 
     def refresh(self, specs: Sequence[ModelSpec]) -> None:
         """Looks at new models, and again at those that had a problem, in the background."""

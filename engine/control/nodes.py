@@ -14,6 +14,7 @@ from ..config.spec import ModelSpec
 from ..decisions.cluster import WHOLE, Node, NodeState, Part, units
 from ..decisions.growth import Group
 from ..decisions.model_facts import Inspection
+from ..decisions.vllm_versions import untested_warning
 from ..node import node_probe
 from ..node.node_actor import GatewayOrder, NodeActor, NodeQuestion, NodeReport
 from ..node.node_probe import ACTOR_PROTOCOL, ACTORS_NEED
@@ -237,6 +238,8 @@ class Nodes:
 
     def warnings(self) -> list[str]:
         lines = self.differences()
+        used = {v.version for node in self.alive if node.report for v in node.report.vllm.values()}
+        lines += filter(None, map(untested_warning, sorted(used)))
         for node in self.alive:
             for name, error in node.software.broken.items() if node.software else ():
                 lines.append(f"The package {name} is broken on {node.name}: {error}")

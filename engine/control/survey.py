@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -30,12 +31,12 @@ async def survey(nodes: Nodes) -> None:
         node.trouble = Cause.NODE_STARTS_NOTHING.of(_SECONDS)
 
 
-async def plan_live(ray: Ray, specs: Sequence[ModelSpec]) -> Plan:
+async def plan_live(ray: Ray, specs: Sequence[ModelSpec], has_tenants: bool) -> Plan:
     await survey(nodes := Nodes(ray, lambda: specs))
-    return await plan_on(nodes, specs)
+    return await plan_on(nodes, specs, has_tenants)
 
 
-async def plan_on(nodes: Nodes, specs: Sequence[ModelSpec]) -> Plan:
+async def plan_on(nodes: Nodes, specs: Sequence[ModelSpec], has_tenants: bool = False) -> Plan:
     """Room that warmgate's own replicas hold counts as free: the file would replace them."""
     notes = await read_notes(nodes.ray)
     nodes.set_drains(notes.drained, notes.leaving)
@@ -47,8 +48,9 @@ async def plan_on(nodes: Nodes, specs: Sequence[ModelSpec]) -> Plan:
     placer, held = Placer(nodes, files), [(s, part) for s, parts in running for part in parts]
     now = placer.states(specs, held)
     empty = [replace(state, hosts={}) for state in freed(now, [part for _, part in held])]
-    plan = make_plan(specs, found, empty, planned_commands, is_live=True)
-    plan.notes += nodes.warnings()
+    commands = partial(planned_commands, has_tenants=has_tenants)
+    plan = make_plan(specs, found, empty, commands, is_live=True)
+    plan.notes += nodes.warnings() + files.warnings(specs)
     if running:
         wanted = files.as_run(specs, [spec for spec, _ in running])
         plan.changes = changes([(s, placer.demand(s, now)) for s in wanted], running, now)

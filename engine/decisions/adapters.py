@@ -7,14 +7,21 @@ from ..config.spec import ModelSpec
 from .model_facts import ModelFacts
 
 _MIDDLEWARE = "warmgate_adapters.middleware.AdapterLoading"
+_TRIAL = "warmgate_adapters.worker.AdapterTrial"
 _VLLMS_MAX_RANK = 16
+
+
+def _tries_first(spec: ModelSpec) -> bool:
+    return spec.ranks > spec.data_parallel and "worker_extension_cls" not in spec.options
 
 
 def adapter_options(spec: ModelSpec) -> dict[str, object]:
     """Only those that the user has not set. The simulated engine needs none."""
     if not spec.adapter_slots or spec.engine == "sim":
         return {}
-    options = {"enable_lora": True, "max_loras": spec.adapter_slots}
+    options: dict[str, object] = {"enable_lora": True, "max_loras": spec.adapter_slots}
+    if _tries_first(spec):
+        options["worker_extension_cls"] = _TRIAL
     return {k: v for k, v in options.items() if k not in spec.options} | {"middleware": _MIDDLEWARE}
 
 
@@ -32,5 +39,6 @@ def adapter_environment(spec: ModelSpec, facts: ModelFacts, copies: str) -> dict
         "needs_files": spec.engine != "sim",
     }
     capacity = parse_number(options.get("max_cpu_loras")) or spec.adapter_slots
-    settings = json.dumps({"base": base, "capacity": capacity, "copies": copies})
+    loader = {"base": base, "capacity": capacity, "copies": copies}
+    settings = json.dumps(loader | {"tries_first": _tries_first(spec)})
     return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "WARMGATE_ADAPTERS": settings}

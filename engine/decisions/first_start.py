@@ -6,6 +6,11 @@ from msgspec import Struct
 
 # By CUDA's major version: the oldest driver, and the oldest compute capability.
 _NEEDS = {12: (525, 5.0), 13: (580, 7.5)}
+_BLACKWELL = 10.0  # From this compute capability on, vLLM prefers FlashInfer's kernels.
+SPARSE_NEEDS_NVCC = (
+    "has sparse attention, whose kernels vLLM builds as it starts, and there is no nvcc. "
+    "Install a CUDA toolkit of 12.9 or later, and set CUDA_HOME."
+)
 
 
 class Driver(Struct, frozen=True):
@@ -23,6 +28,7 @@ class Toolchain(Struct, frozen=True):
     has_compiler: bool = True
     has_headers: bool = True
     has_kernels: bool = True  # FlashInfer's, or `nvcc` to build them
+    has_nvcc: bool = True
     unwritable_cache: str = ""
 
 
@@ -42,15 +48,17 @@ def refusal(driver: Driver, tools: Toolchain) -> str:
     return ""
 
 
-def warnings(tools: Toolchain, options: Mapping[str, str]) -> tuple[str, ...]:
+def warnings(driver: Driver, tools: Toolchain, options: Mapping[str, str]) -> tuple[str, ...]:
     found = []
     if not tools.has_compiler:
         found.append("Triton needs a C compiler, and there is none. Install gcc, or set CC.")
     if not tools.has_headers:
         found.append("Triton needs Python.h, which vLLM's Python lacks. Install python3-dev.")
-    if not tools.has_kernels and options.get("kv_cache_dtype", "").startswith("fp8"):
+    is_fp8 = options.get("kv_cache_dtype", "").startswith("fp8")
+    if not tools.has_kernels and (is_fp8 or driver.capability >= _BLACKWELL):
+        what = "An fp8 KV cache" if is_fp8 else "On Blackwell cards, vLLM"
         found.append(
-            "An fp8 KV cache may need FlashInfer's kernels, and there is no nvcc to build them. "
+            f"{what} may need FlashInfer's kernels, and there is no nvcc to build them. "
             "Run `vllm download-kernels`, or set CUDA_HOME to a CUDA toolkit."
         )
     if tools.unwritable_cache:

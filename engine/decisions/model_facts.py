@@ -12,6 +12,7 @@ GIB = 2**30
 # Of its share of a card, what an engine may fill. The CUDA context is not counted by vLLM.
 USABLE_SHARE = 0.9
 _EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+_SPARSE = ("index_topk", "sparse_attention_config")
 _QUANTIZED = ("quantization_config", "compression_config", "quantization")
 
 
@@ -31,6 +32,7 @@ class ModelFacts(Struct, frozen=True):
     draft_layers: int = 0  # in its own files, and loaded only for speculative decoding
     draft_bytes: int = 0  # of a separate draft model
     width: int = 0
+    has_sparse_attention: bool = False
 
 
 class Inspection(Struct, frozen=True):
@@ -66,6 +68,7 @@ def facts_from_config(config: Mapping[str, Any], parameters: int, file_bytes: in
         has_host_tables=bool(merged.get("engram_layer_ids") or merged.get("ple_layer_ids")),
         draft_layers=number("num_nextn_predict_layers", "mtp_num_hidden_layers"),
         width=width,
+        has_sparse_attention=any(map(merged.get, _SPARSE)),
     )
 
 
@@ -103,6 +106,16 @@ def parallelism_problem(spec: ModelSpec, facts: ModelFacts) -> str | None:
         return (
             f"`decode_context_parallel_size: {decode}` does not go with `tensor_parallel: {size}`, "
             f"whose ranks it uses. Make it {ways}."
+        )
+    # Adapters that all fit at once are loaded at the start, in the same order on every rank.
+    come_and_go = spec.has_adapters or len(spec.lora_modules) > (
+        parse_number(options.get("max_loras")) or 1
+    )
+    if spec.data_parallel > 1 and come_and_go:
+        return (
+            "its data-parallel ranks share experts, but each would number its adapters by itself, "
+            "and answers would get another adapter's weights. Use `tensor_parallel` and "
+            "`replicas` in place of `data_parallel`, or merge the adapter into the model."
         )
     if options.keys() & {"hf_overrides", "hf_config_path"}:
         return None

@@ -33,6 +33,14 @@ _REMEDIES = {
     ),
     r"Failed to find C compiler|Python\.h: No such file": "Install gcc and python3-dev there.",
     r"Could not find nvcc": "Run `vllm download-kernels`, or set CUDA_HOME to a CUDA toolkit.",
+    r"requires DeepGEMM|host-compatible bin/nvcc": (
+        "These kernels are built as vLLM starts. Install a CUDA toolkit of 12.9 or later, and set "
+        "CUDA_HOME."
+    ),
+    r"requires the Rust frontend": (
+        "vLLM's Rust server cannot run the guard that closes an engine's port. Serve the model's "
+        "text with `limit_mm_per_prompt: {image: 0, video: 0}` in `engine_args`."
+    ),
     r"Bfloat16 is only supported on GPUs": "Set `dtype: half` in `engine_args`.",
     r"architectures .* are not supported": "This vLLM does not know the model. Use a newer one.",
     r"Read-only file system": "Mount a volume there, or set HOME to a folder that can be written.",

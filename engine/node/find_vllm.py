@@ -18,6 +18,7 @@ class Vllm(Struct, frozen=True):
     version: str = ""  # unknown for a wrapper script
     problem: str = ""
     warnings: tuple[str, ...] = ()  # of what may fail at its start on this node
+    lacks_nvcc: bool = False
 
     @property
     def is_cpu_build(self) -> bool:

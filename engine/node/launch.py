@@ -144,6 +144,7 @@ def environment(launch: Launch, site: Site) -> dict[str, str]:
     merged = defaults | inherited | STAY_HOME | spec.env_on(site.environment)
     copies = site.scratch if launch.nodes == 1 else ""
     merged |= adapter_environment(spec, launch.inspection.facts, copies)
+    merged["VLLM_USE_RUST_FRONTEND"] = "0"  # That server takes no middleware, so it has no guard.
     merged["VLLM_HOST_IP"] = site.address
     merged["CUDA_VISIBLE_DEVICES"] = ",".join(site.cards)
     merged[CLUSTER_TOKEN_VARIABLE] = launch.token

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ..config.spec import ModelSpec
 from ..config.variables import conceal
 from ..decisions.first_start import refusal, warnings
+from ..decisions.vllm_versions import version_problem
 from . import machine
 from .find_vllm import Vllm, find_vllm
 from .kept_process import KeptProcess, tail
@@ -126,12 +127,15 @@ class NodeActor:
         return tail(Path(path), lines)
 
     def _examined(self, vllm: Vllm, spec: ModelSpec, env: dict[str, str]) -> Vllm:
+        if problem := version_problem(vllm.version, spec):
+            return replace(vllm, problem=problem)
         if not (self._cards and vllm.is_gpu_build):
             return vllm
         tools = find_toolchain(vllm, env)
         masks = spec.masks_on(self._environment)
-        doubts = tuple(conceal(text, masks) for text in warnings(tools, spec.options))
-        return replace(vllm, problem=refusal(self._driver, tools), warnings=doubts)
+        doubts = tuple(conceal(text, masks) for text in warnings(self._driver, tools, spec.options))
+        problem = refusal(self._driver, tools)
+        return replace(vllm, problem=problem, warnings=doubts, lacks_nvcc=not tools.has_nvcc)
 
     def await_end(self, keeper_pid: int) -> None:
         """A keeper ends once its engine's processes and shared memory are gone."""

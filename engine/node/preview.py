@@ -12,7 +12,11 @@ from .launch import Launch, Site, command
 
 
 def planned_commands(
-    spec: ModelSpec, inspection: Inspection, parts: Sequence[Part], nodes: Mapping[str, NodeState]
+    spec: ModelSpec,
+    inspection: Inspection,
+    parts: Sequence[Part],
+    nodes: Mapping[str, NodeState],
+    has_tenants: bool = False,
 ) -> list[list[str]]:
     """A node's name stands for its address, and the ports are examples."""
     port, ports_taken = PortRange().first, Counter({parts[0].node: 2})
@@ -28,6 +32,7 @@ def planned_commands(
             master_address=parts[0].node,
             master_port=port,
             threads=1,
+            by_priority=has_tenants,
             rpc_port=port + 1,
         )
         vllm = Vllm(spec.executable or "vllm", nodes[part.node].engines.get(spec.name, ""))

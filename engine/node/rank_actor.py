@@ -67,6 +67,7 @@ class RankReport(Struct, frozen=True):
     pid: int | None = None
     keeper_pid: int | None = None
     route: str = ""  # one that it has answered
+    warning: str = ""  # of what its engine serves without
 
 
 class RankActor:
@@ -81,7 +82,7 @@ class RankActor:
         self._probe: Probe | None = None
         self._masks: dict[str, str] = {}
         self._ready = False
-        self._route = self._fault = ""
+        self._route = self._fault = self._warning = ""
 
     def prepare(self, setup_json: str) -> str:
         setup = msgspec.json.decode(setup_json, type=Setup)
@@ -160,6 +161,7 @@ class RankActor:
             summary=summary,
             is_certain=is_certain,
             route=self._route,
+            warning=self._warning,
             pid=engine.pid if engine else None,
             keeper_pid=engine.keeper_pid if engine else None,
         )
@@ -196,6 +198,7 @@ class RankActor:
             try:
                 with contextlib.suppress(OSError):
                     self._route = probe.check_ready()
+                    self._warning = conceal(probe.replay_warning(), self._masks)
                     self._ready = True
                     return
             except EngineFault as fault:

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from ...routing.balance.engine_metrics import read_metrics
 from ...routing.protocol.peer_messages import Reading
+from .guard.warmgate_replay.middleware import REPORT_PATH
 
 T = TypeVar("T")
 
@@ -60,6 +61,11 @@ class Probe:
         if self._ask("/health")[0] != 200:
             raise ConnectionError("not healthy yet")
         return self._try_routes()
+
+    def replay_warning(self) -> str:
+        """What the engine's trial of replay has found. The simulated engine makes none."""
+        status, page = self._ask(REPORT_PATH)
+        return str(json.loads(page)["warning"]) if status == 200 else ""
 
     def keep_trying(self) -> bool:
         """Keeps one request under way. Returns whether one was answered since the last call."""

@@ -28,13 +28,15 @@ def find_toolchain(vllm: Vllm, environment: Mapping[str, str]) -> Toolchain:
 
     cuda_home = environment.get("CUDA_HOME") or environment.get("CUDA_PATH") or _USUAL_CUDA_HOME
     is_prebuilt = any(any(folder.glob("flashinfer_jit_cache*")) for folder in packages)
+    has_nvcc = has("nvcc", f"{cuda_home}/bin/nvcc")
     headers = _headers_folder(path.resolve().with_name("python"))
     return Toolchain(
         cuda=max(map(_cuda_of_torch, packages), default=0),
         has_newer_libcuda=_may_use_compat(environment, cuda_home),
         has_compiler="CC" in environment or has("gcc", "clang"),
         has_headers=headers is None or (headers / "Python.h").exists(),
-        has_kernels=is_prebuilt or has("nvcc", f"{cuda_home}/bin/nvcc"),
+        has_kernels=is_prebuilt or has_nvcc,
+        has_nvcc=has_nvcc,
         unwritable_cache=_unwritable_cache(environment),
     )
 

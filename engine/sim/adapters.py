@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from xxhash import xxh3_64
 
 from ..node.guard.warmgate_adapters.loader import (
+    DIGEST_HEADER,
     HEADER,
     REPORT_PATH,
     AdapterError,
@@ -35,6 +36,7 @@ class Adapters:
 
     def add_to(self, app: web.Application) -> None:
         app.middlewares.append(self._use)
+        app.on_response_prepare.append(_name_the_weights)
         app.router.add_get(REPORT_PATH, self._report)
 
     async def load(self, name: str, path: str) -> None:
@@ -58,6 +60,11 @@ class Adapters:
 
     async def _report(self, request: web.Request) -> web.Response:
         return web.json_response(await self._loader.report(request.query.get("folder", "")))
+
+
+async def _name_the_weights(request: web.Request, response: web.StreamResponse) -> None:
+    if adapter := request.get(ADAPTER):
+        response.headers[DIGEST_HEADER] = xxh3_64(adapter.weights).hexdigest()
 
 
 def _digest(name: str, folder: Path) -> bytes:

@@ -104,3 +104,17 @@ def test_a_command_shows_no_variables_value(launch):
     file = launch.file({"source": "a/b", "engine_args": {"revision": "${SECRET}"}})
     plan = planned("-c", file, env={"SECRET": "hunter2"})
     assert "hunter2" not in str(plan) and "${SECRET}" in plan["replicas"][0]["parts"][0]["command"]
+
+
+def test_the_command_is_the_one_that_an_engine_gets_with_tenants(launch):
+    cluster = EXAMPLES / "clusters/two-gpus.yaml"
+    for tenants in ([], [{"name": "a", "keys": ["a-long-key"]}]):
+        file = launch.file({"source": "a/b"}, tenants=tenants)
+        shown = warmgate("plan", "-c", file, "--cluster", cluster, env=OFFLINE).stdout
+        assert ("--scheduling-policy priority" in shown) == bool(tenants)
+
+
+def test_the_rust_server_is_refused_with_the_reason(launch):
+    file = launch.file({"source": "a/b", "env": {"VLLM_USE_RUST_FRONTEND": "1"}})
+    done = warmgate("plan", "-c", file, "--cluster", EXAMPLES / "clusters/two-gpus.yaml")
+    assert done.returncode and "cannot run the guard" in done.output

@@ -29,6 +29,7 @@ class Server:
     def __init__(self, monkeypatch, copies, capacity=2):
         self.paths, self.calls, self.gates, self.running = {}, [], {}, 0
         settings = {"base": asdict(BASE), "capacity": capacity, "copies": str(copies)}
+        settings["tries_first"] = False
         monkeypatch.setenv(loader.SETTINGS_VARIABLE, json.dumps(settings))
         self.app = AdapterLoading(self._serve)
 

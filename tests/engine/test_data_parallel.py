@@ -67,3 +67,18 @@ def test_experts_are_spread_over_all_ranks_and_a_dense_model_is_copied():
 def test_the_version_of_a_model_without_it_is_that_of_the_first_release():
     assert ModelSpec("a/b", "m").version == "d4e2789b735e5a53"
     assert ModelSpec("a/b", "m", data_parallel=2).version != "d4e2789b735e5a53"
+
+
+@pytest.mark.parametrize(
+    ("keys", "fits"),
+    [
+        ({"adapters": {"a": "/a"}}, False),
+        ({"adapter_folder": "/a"}, False),
+        ({"engine_args": {"lora_modules": ["a=/a", "b=/b"]}}, False),
+        ({"engine_args": {"lora_modules": ["a=/a", "b=/b"], "max_loras": 2}}, True),
+    ],
+)
+def test_ranks_that_share_experts_take_no_adapters_that_come_and_go(keys, fits):
+    found = plan([8], data_parallel=2, **keys)
+    assert found.fits == fits and ("share experts" in "".join(found.problems)) != fits
+    assert plan([8], ModelFacts(layers=8), data_parallel=2, **keys).fits

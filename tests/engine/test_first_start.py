@@ -1,14 +1,17 @@
 """What goes wrong at a first start on a GPU is prevented, or named with its remedy."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 
 from tests.support.gpu_node import gpu_vllm, nvidia_smi, program
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.model_facts import Inspection
+from warmgate.engine.control.model_files import ModelFiles
+from warmgate.engine.decisions.model_facts import Inspection, facts_from_config
 from warmgate.engine.decisions.remedies import NEIGHBOUR_LEFT, find_remedy
 from warmgate.engine.node import machine
-from warmgate.engine.node.find_vllm import find_vllm
+from warmgate.engine.node.find_vllm import find_vllm, package_folders
 from warmgate.engine.node.last_lines import telling_lines
 from warmgate.engine.node.launch import Launch, Site, environment
 from warmgate.engine.node.node_actor import NodeActor, NodeQuestion, NodeReport
@@ -88,6 +91,27 @@ def test_without_nvcc_flashinfers_sampler_is_off_and_an_fp8_cache_is_doubted(too
     assert not examined(vllm, engine_args=fp8).warnings
 
 
+def test_blackwell_needs_kernels_for_any_model(tools, tmp_path):
+    nvidia_smi(tools, "580.65.06", "10.0")
+    [warning] = examined(gpu_vllm(tmp_path / "env")).warnings
+    assert "Blackwell" in warning and "download-kernels" in warning
+
+
+def test_sparse_attention_needs_nvcc_even_beside_prebuilt_kernels(tools, tmp_path):
+    vllm = gpu_vllm(tmp_path / "env")
+    (package_folders(vllm)[0] / "flashinfer_jit_cache").mkdir()
+
+    def warnings(**config):
+        report = SimpleNamespace(vllm={"m": examined(vllm)})
+        files = ModelFiles(SimpleNamespace(alive=[SimpleNamespace(name="n", report=report)]))
+        files.get = lambda spec: Inspection(facts_from_config(config, 0, 0))
+        return files.warnings([ModelSpec("a/b", "m")])
+
+    assert not warnings() and "no nvcc" in warnings(index_topk=2048)[0]
+    program(tmp_path / "cuda/bin/nvcc", "")
+    assert not warnings(index_topk=2048)
+
+
 def test_cuda_counts_the_cards_as_nvidia_smi_does(tools, tmp_path):
     given = engines_environment(gpu_vllm(tmp_path / "env"), {})
     assert (given["CUDA_DEVICE_ORDER"], given["CUDA_VISIBLE_DEVICES"]) == ("PCI_BUS_ID", "1")
@@ -115,6 +139,8 @@ def test_the_driver_is_found_where_gke_mounts_it(tools, tmp_path, monkeypatch):
         ("RuntimeError: The NVIDIA driver on your system is too old (found 12080)", "Upgrade"),
         ("RuntimeError: Failed to find C compiler. Please specify via CC", "gcc"),
         ("Please pass the argument `trust_remote_code=True` to allow custom code", "trust it"),
+        ("RuntimeError: Sparse Attention Indexer CUDA op requires DeepGEMM support", "12.9"),
+        ("ValueError: multimodal preprocessing requires the Rust frontend.", "limit_mm"),
         ("RuntimeError: NCCL error: unhandled system error", "doctor"),
     ],
 )

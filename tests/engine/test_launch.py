@@ -119,3 +119,16 @@ def test_with_tenants_an_engine_schedules_by_priority_unless_it_is_told_otherwis
 
     assert (policy(False), policy(True)) == (None, "priority")
     assert policy(True, engine_args={"scheduling_policy": "fcfs"}) == "fcfs"
+
+
+def test_the_rust_server_is_never_inherited():
+    site = replace(SITE, environment={"VLLM_USE_RUST_FRONTEND": "1"})
+    assert environment(launch(), site)["VLLM_USE_RUST_FRONTEND"] == "0"
+
+
+def test_only_an_engine_of_several_ranks_tries_an_adapter_first():
+    adapters = {"adapters": {"a": "/a"}, "_takes_adapters": True}
+    assert "worker_extension_cls" not in options(launch(**adapters))
+    assert (
+        "AdapterTrial" in options(launch(pipeline_parallel=2, **adapters))["worker_extension_cls"]
+    )

@@ -18,6 +18,7 @@ from warmgate.engine.control.clock import Clock
 from warmgate.engine.control.ray_api import CallFailed, Ray, RayNode
 from warmgate.engine.decisions.health import Vitals
 from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
+from warmgate.engine.decisions.vllm_versions import GPU_VERSION
 from warmgate.engine.node.find_vllm import Vllm
 from warmgate.engine.node.kept_process import describe_exit
 from warmgate.engine.node.launch import Launch
@@ -52,6 +53,7 @@ class Node:
     card_gib: float | None = None
     resources: dict = field(default_factory=dict)  # besides CPUs and GPUs
     has_folder: bool = True
+    vllm: str = GPU_VERSION
     was_shut_down: bool = False
     release: str = "0"  # that is installed
     gateway_pid: int | None = None
@@ -306,7 +308,9 @@ class FakeNodeActor:
 
     def poll(self, question):
         specs = msgspec.json.decode(question, type=NodeQuestion).specs
-        vllm = {spec.name: Vllm("/bin/vllm", "1.0") for spec in specs if spec.engine == "vllm"}
+        vllm = {
+            spec.name: Vllm("/bin/vllm", self._node.vllm) for spec in specs if spec.engine == "vllm"
+        }
         found = vllm, 0, self._node.card_gib, 4, 2**40, self._node.gateway_pid, "", 0
         return to_json(NodeReport(*found, release=self._release))
 

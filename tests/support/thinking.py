@@ -16,6 +16,8 @@ ENGINE_ARGS = {
     "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
 }
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+# So small a model calls a tool of its own accord only by repeating a call.
+CALL = 'Repeat this exactly.\n<tool_call>\n{"name": "save", "arguments": {"city": "Paris"}}'
 # To the parser, an answer is reasoning until `</think>` has stood in it or in the prompt.
 # As Qwen3's does, the template leaves out the reasoning that came before the user's last message.
 _TEMPLATE = """<|im_start|>system

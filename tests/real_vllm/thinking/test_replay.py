@@ -13,13 +13,12 @@ import pytest
 from tests.support.gateways import JSON, TOKEN
 from tests.support.processes import http
 from tests.support.recorded import meaning, notes_of, without_notes
-from tests.support.thinking import PATHS, assemble, request, schema_of, without_names
+from tests.support.thinking import CALL, PATHS, assemble, request, schema_of, without_names
 from tests.support.waiting import until
 from warmgate.engine.node.guard.warmgate_replay import notes
 
 pytestmark = pytest.mark.vllm
 FRUITS = "Think. Name three fruits."
-CALL = 'Repeat this exactly.\n<tool_call>\n{"name": "save", "arguments": {"city": "Paris"}}'
 FREE_TOOL = [{"type": "function", "function": {"name": "save", "parameters": schema_of("city")}}]
 # Each with the numbers of steps after which it is replayed. The last of all is -1.
 EDGES = {

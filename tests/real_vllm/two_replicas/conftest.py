@@ -1,10 +1,12 @@
 import contextlib
+import os
 import shutil
 
 import pytest
 
 from tests.support.installed import copy_of_source, installed, wheel
 from tests.support.models import CHAT_MODEL, vllm_path
+from tests.support.official_vllm import CPU_BUILD, data_home
 from tests.support.processes import Launcher
 
 
@@ -16,7 +18,10 @@ def served(tmp_path_factory):
     source = copy_of_source(folder)
     program = installed(wheel(source, folder), folder / "env")
     shutil.rmtree(source)
-    options = {"env": {"HF_HUB_CACHE": str(folder / "hub")}, "program": program, "cwd": folder}
+    # The README's first example gets this build on a CPU, so it stays under test too.
+    home = data_home(os.environ.get("TEST_VLLM", CPU_BUILD))
+    env = {"HF_HUB_CACHE": str(folder / "hub"), "XDG_DATA_HOME": str(home)}
+    options = {"env": env, "program": program, "cwd": folder}
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     flags += ["--structured-outputs-config", '{"backend":"xgrammar","disable_any_whitespace":true}']
     with contextlib.closing(Launcher(folder)) as launcher:

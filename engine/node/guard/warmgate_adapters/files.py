@@ -103,6 +103,16 @@ def copy(folder: Path, to: Path) -> None:
         unfinished.rename(to)
 
 
+def digest(folder: Path) -> str:
+    content = hashlib.sha256()
+    for path in (folder / name for name in (CONFIG, _weights(folder)) if name):
+        if path.is_file():
+            with path.open("rb") as file:
+                while piece := file.read(2**20):
+                    content.update(piece)
+    return content.hexdigest()[:24]
+
+
 def check(folder: Path, base: Base) -> None:
     """Raises Unfit. vLLM takes the weights of a narrower model without a word."""
     if not os.path.isdir(folder):

@@ -21,6 +21,7 @@ from . import files
 from .files import Base, Files, Unfit
 
 HEADER = "x-warmgate-adapter"  # an `Order`, as JSON
+DIGEST_HEADER = "x-warmgate-adapter-digest"  # on an answer: the same wherever the files are
 REPORT_PATH = "/warmgate/adapters"
 SETTINGS_VARIABLE = "WARMGATE_ADAPTERS"
 
@@ -63,6 +64,7 @@ class Version:
     path: str  # that the engine is given
     loading: "asyncio.Task[None]" = field(init=False)
     is_copied: bool = False
+    digest: str = ""  # of the files' content
     requests: set["_Request"] = field(default_factory=set)
     used_at: float = field(default_factory=time.monotonic)
     problem: AdapterError | None = None
@@ -234,6 +236,7 @@ class Loader:
             files.check(found.folder, self._base)
             if self._copies:
                 files.copy(found.folder, Path(version.path))
+            version.digest = files.digest(found.folder)
             if files.look_at(found.folder).stamp != found.stamp:
                 raise _not_yet(order, "written")
 

@@ -1,4 +1,4 @@
-"""The loader's place in vLLM's server. It uses only that server's HTTP routes, without a socket."""
+"""The loader's place in vLLM's server. It asks that server's HTTP routes, without a socket."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,23 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from .files import Unfit
-from .loader import HEADER, REPORT_PATH, SETTINGS_VARIABLE, AdapterError, Loader, Order, Version
+from .loader import (
+    DIGEST_HEADER,
+    HEADER,
+    REPORT_PATH,
+    SETTINGS_VARIABLE,
+    AdapterError,
+    Loader,
+    Order,
+    Version,
+)
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _RAW_HEADER = HEADER.encode()
+_DIGEST_HEADER = DIGEST_HEADER.encode()
 _JSON = (b"content-type", b"application/json")
 
 
@@ -23,6 +33,7 @@ class AdapterLoading:
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self.app = app
         self._loader = Loader.from_json(self, os.environ[SETTINGS_VARIABLE])
+        self._tries_first = json.loads(os.environ[SETTINGS_VARIABLE])["tries_first"]
         self._scope: Message = {}  # of a recent request, as the pattern for our own
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -40,6 +51,12 @@ class AdapterLoading:
             await self.app(scope, receive, send)
 
     async def load(self, name: str, path: str) -> None:
+        if self._tries_first:
+            engine = self._scope["app"].state.engine_client
+            for why in filter(
+                None, await engine.collective_rpc("warmgate_try_adapter", args=(path,))
+            ):
+                raise Unfit(f"vLLM refuses it: {why[:500]}")
         order = {"lora_name": name, "lora_path": path}
         status, page = await self._ask("/v1/load_lora_adapter", order)
         if status != 200:
@@ -82,6 +99,9 @@ class AdapterLoading:
             nonlocal has_missed
             if message.get("status") == 404:
                 has_missed = self._loader.loaded.get(version.order.name) is not version
+            elif message.get("status") == 200:
+                digest = _DIGEST_HEADER, version.digest.encode()
+                message = {**message, "headers": [*message.get("headers", ()), digest]}
             if not has_missed:
                 await send(message)
 

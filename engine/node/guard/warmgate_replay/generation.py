@@ -13,19 +13,17 @@ from .notes import Step
 Outputs = AsyncGenerator[Any, None]  # of vLLM's RequestOutput
 
 
-def can_replay(prompt: Any = None, params: Any = None) -> bool:
+def can_replay(prompt: Any, params: Any) -> bool:
     """Not where the answer holds more than ids can tell, or a rule looks back across the break."""
     return (
         isinstance(prompt, dict)
         and prompt.get("type") in ("token", "multimodal")
-        and params is not None
         and params.output_kind.name == "DELTA"
         and params.n == 1
         and params.logprobs is None
         and params.prompt_logprobs is None
         and not params.bad_words
         and not (params.extra_args or {}).get("kv_transfer_params")
-        and not (params.structured_outputs and grammar.problem)
     )
 
 
@@ -112,7 +110,7 @@ def _request_for_the_rest(prompt: Any, params: Any, earlier: list[Step]) -> tupl
     if rest.max_tokens < 1:  # the engine's core would stop reading requests for good
         raise ValueError("The notes to replay are longer than this answer may be.")
     rest.min_tokens = max(0, params.min_tokens - len(ids))
-    rest.extra_args = {**(params.extra_args or {}), grammar.REPLAYED: len(ids)}
+    rest.extra_args = {**(params.extra_args or {}), grammar.REPLAYED: {"tokens": len(ids)}}
     return {**prompt, "prompt_token_ids": [*prompt["prompt_token_ids"], *ids]}, rest
 
 
@@ -120,21 +118,3 @@ def _single_steps(step: Step) -> Iterator[Step]:
     """Tokens pile up while the earlier ones are parsed, and some parsers go wrong on many."""
     yield from (Step([id]) for id in step.ids[:-1])
     yield step._replace(ids=step.ids[-1:])
-
-
-def check(engine: Any) -> None:
-    """Raises unless all that is used of vLLM here is as expected."""
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-    ids = list(engine.renderer.tokenizer.encode("one two three", add_special_tokens=False))
-    prompt = {"type": "token", "prompt_token_ids": ids}
-    params = SamplingParams(stop=["three"], output_kind=RequestOutputKind.DELTA)
-    step = Step(ids, (0, 0))
-    _request_for_the_rest(prompt, params, [step])
-    latest = SimpleNamespace(request_id="check", metrics=None)
-    output = _Answer(engine, prompt, params, step).output(step, latest)
-    found = output.outputs[0].text.split(), step_of(output, is_first=True)
-    if found != (["one", "two"], Step(ids, (0, 0), "stop", "three")):
-        raise ValueError(f"a trial gave {found}")
-    if not can_replay(prompt, params) or max(ids) >= engine.model_config.get_vocab_size():
-        raise ValueError("a plain request is not recognised")
