@@ -108,7 +108,7 @@ def test_a_command_shows_no_variables_value(launch):
 
 def test_the_command_is_the_one_that_an_engine_gets_with_tenants(launch):
     cluster = EXAMPLES / "clusters/two-gpus.yaml"
-    for tenants in ([], [{"name": "a", "keys": ["a-long-key"]}]):
+    for tenants in ([], [{"name": "a", "keys": []}]):
         file = launch.file({"source": "a/b"}, tenants=tenants)
         shown = warmgate("plan", "-c", file, "--cluster", cluster, env=OFFLINE).stdout
         assert ("--scheduling-policy priority" in shown) == bool(tenants)

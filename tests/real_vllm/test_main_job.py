@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from tests.support.gateways import chat
-from tests.support.processes import http
+from tests.support.processes import http, warmgate
 from tests.support.ray_cluster import given_to
 from tests.support.tenants import entry
 from tests.support.thinking import (
@@ -21,6 +21,7 @@ from tests.support.thinking import (
     thinking_model,
 )
 from tests.support.waiting import until
+from warmgate.routing.protocol.secrets import key_hash
 
 pytestmark = pytest.mark.vllm
 CITY = schema_of("city")
@@ -40,7 +41,7 @@ def served(launch_once):
     model = {"name": "m", "source": str(source), "env": {"VLLM_SERVER_DEV_MODE": "1"}}
     model["engine_args"] = ENGINE_ARGS | {"max_num_seqs": SLOTS}
     tenants = [entry(name, private_cache=True) for name in ("none", "a", "b", "counted")]
-    tenants[0] |= {"keys": ["none"], "admin": True}
+    tenants[0] |= {"keys": [key_hash("none")], "admin": True}
     served = launch_once.serve("-c", launch_once.file(model, tenants=tenants)).ready(500)
     served.engine = served.replicas()[0]["url"]
     return served
@@ -115,7 +116,7 @@ async def test_usage_is_the_engines_own_count(served):
     assert b"prompt_tokens" not in stream
 
     def counted():
-        rows = json.loads(served.ask("usage", "--json").stdout)
+        rows = json.loads(warmgate("usage", "--json").stdout)["usage"]
         return [row for row in rows if row["tenant"] == "counted" and row["requests"] == 2]
 
     [row] = served.wait(counted)
