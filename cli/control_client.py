@@ -12,7 +12,7 @@ import msgspec
 
 from ..engine.node.paths import state_folder, token_file
 from ..engine.node.storage import why_unwritable
-from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, cluster_tokens
+from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, split_secrets
 from ..routing.protocol.status import Status
 from ..routing.protocol.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
@@ -38,7 +38,7 @@ def ask(
         host, port = parts.hostname or "", parts.port or usual_port
     except (KeyError, ValueError):
         raise BadUsage(f"--controller: {url} is not a URL like http://host:8001") from None
-    tokens = cluster_tokens(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))[:1]
+    tokens = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))[:1]
     with contextlib.suppress(OSError):
         # The file is for a controller on this machine, and its token goes nowhere else.
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:

@@ -4,12 +4,15 @@ import errno
 import logging
 import os
 import socket
+from pathlib import Path
 
 from yarl import URL
 
+from ..engine.config.errors import FileError
 from ..engine.config.file_watch import Poller
+from ..engine.config.spec import Config
 from ..gateway.cluster.discovery import parse_url
-from ..gateway.server.keys import Keys, KeysError
+from ..gateway.server.keys import Keys, KeysError, check_apart
 from ..routing.protocol.table import GatewaySettings
 from ..routing.protocol.tenants import Tenant
 from .failure import BadUsage, Failure
@@ -31,6 +34,14 @@ def checked_keys(
     except KeysError as error:
         raise BadUsage(error) from None
     return keys
+
+
+def with_keys_apart(config: Config, path: Path) -> Config:
+    try:
+        check_apart(os.environ, config.tenants)
+    except KeysError as error:
+        raise FileError(f"{path}: {error}") from None
+    return config
 
 
 def check_access_log(settings: GatewaySettings) -> None:

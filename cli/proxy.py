@@ -5,6 +5,7 @@ import asyncio
 import logging
 import os
 import signal
+from pathlib import Path
 
 from ..engine.config.config_file import load_config
 from ..engine.config.file_watch import FileWatch
@@ -14,28 +15,28 @@ from ..gateway import process
 from ..gateway.app import Gateway
 from ..gateway.cluster.discovery import Discovery
 from ..routing.balance.policies import PolicyError, load_policy
-from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, split_secrets
+from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, secret_for_each
 from ..routing.protocol.table import DEFAULT_MAX_REQUESTS, RoutingSettings, Table
 from .failure import BadUsage
-from .listening import check_access_log, checked_keys, listen, start_logging, urls
+from .listening import check_access_log, checked_keys, listen, start_logging, urls, with_keys_apart
 
 _UPSTREAM_KEYS = "WARMGATE_UPSTREAM_KEYS"
 
 
 def run(args: argparse.Namespace) -> None:
     start_logging()
-    config = load_config(args.config, with_models=False) if args.config else Config()
+    file = FileWatch(_load(args.config) if args.config else Config(), args.config, _load)
     if args.policy:
         _check_policy(args.policy)
-    settings = _table_of(config, args.policy)
+    settings = _table_of(file, args.policy)
     upstreams, peers = urls(args.upstream, "--upstream"), urls(args.peer, "--peer")
     if not upstreams:
         raise BadUsage("--upstream needs at least one URL.")
-    upstream_keys = split_secrets(os.environ.get(_UPSTREAM_KEYS, ""))
-    if len(upstream_keys) not in (0, 1, len(upstreams)):
+    upstream_keys = secret_for_each(os.environ.get(_UPSTREAM_KEYS, ""), len(upstreams))
+    if upstream_keys is None:
         raise BadUsage(
-            f"{_UPSTREAM_KEYS} holds {len(upstream_keys)} keys for {len(upstreams)} upstreams. "
-            "Give one for all, or one for each, in the order of --upstream."
+            f"{_UPSTREAM_KEYS} must hold one key for all upstreams, or {len(upstreams)} in the "
+            "order of --upstream. Leave a place empty for one that takes none, as in `,KEY`."
         )
     host = args.host or settings.gateway.host
     keys = checked_keys(host, args.no_auth, settings.tenants)
@@ -48,26 +49,33 @@ def run(args: argparse.Namespace) -> None:
     discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
 
     async def source(gateway: Gateway, _: object) -> None:
-        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, config, discovery))
+        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, file, discovery))
 
     process.run(listener, keys, discovery.key_for, source, state_folder())
 
 
-async def _follow_file(args: argparse.Namespace, first: Config, discovery: Discovery) -> None:
+def _load(path: Path) -> Config:
+    return with_keys_apart(load_config(path, with_models=False), path)
+
+
+async def _follow_file(args: argparse.Namespace, file: FileWatch, discovery: Discovery) -> None:
     if not args.config:
         return
-    file = FileWatch(first, args.config, lambda path: load_config(path, with_models=False))
 
-    def on_reload(was_asked: bool) -> None:
-        discovery.settings = _table_of(file.config, args.policy)
+    def publish(was_asked: bool = False) -> None:
+        # With tenants, the gateway logs the note itself.
+        if file.note not in ("", discovery.settings.file_note) and not file.config.tenants:
+            logging.getLogger(__name__).warning("%s", file.note)
+        discovery.settings = _table_of(file, args.policy)
         discovery.publish()
 
-    file.on_reload, file.on_refusal = on_reload, logging.getLogger(__name__).warning
+    file.on_reload = file.on_refusal = publish
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, file.ask)
     await file.follow()
 
 
-def _table_of(config: Config, policy: str | None) -> Table:
+def _table_of(file: FileWatch, policy: str | None) -> Table:
+    config = file.config
     return Table(
         config.gateway,
         RoutingSettings(policy) if policy else config.routing,
@@ -75,6 +83,8 @@ def _table_of(config: Config, policy: str | None) -> Table:
         tenants=config.tenants,
         store=config.store,
         responses=config.responses,
+        file=file.name,
+        file_note=file.note,
     )
 
 

@@ -19,7 +19,7 @@ from ..gateway.server.keys import KEYS_VARIABLE
 from ..routing.protocol.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
 from .line import given_line, notices_of, with_flags
-from .listening import check_access_log, checked_keys, listen
+from .listening import check_access_log, checked_keys, listen, with_keys_apart
 from .on_ray import ray_for
 from .supervisor import supervise
 from .tables import say
@@ -56,7 +56,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _load(args: argparse.Namespace, path: Path) -> Config:
-    return with_flags(load_config(path, runs_here=not args.ray_address), args)
+    return with_flags(
+        with_keys_apart(load_config(path, runs_here=not args.ray_address), path), args
+    )
 
 
 def _take_up(line: Line, is_private: bool) -> None:

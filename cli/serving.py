@@ -25,8 +25,9 @@ from ..engine.control.states import CannotWork
 from ..engine.control.take_down import take_down
 from ..engine.node.paths import token_file
 from ..engine.node.private_ray import PrivateRay
-from ..gateway.server.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE, is_loopback
-from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, cluster_tokens
+from ..gateway.server.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
+from ..routing.protocol.hosts import is_loopback
+from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import Failure
 from .listening import listen
 from .progress import Progress
@@ -157,7 +158,7 @@ async def _keep(lease: Lease) -> None:
 
 async def _tokens(ray: Ray, is_private: bool) -> tuple[str, ...]:
     """The user's; or those of the engines that run; or a new one."""
-    own = cluster_tokens(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))
+    own = split_secrets(os.environ.get(CLUSTER_TOKEN_VARIABLE, ""))
     runs = [] if is_private else await Run.find_all(Nodes(ray, tuple))
     if own and any(own[0] not in run.tokens for run in runs):
         raise Failure(

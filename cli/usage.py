@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import sys
 from datetime import date
 from pathlib import Path
@@ -14,7 +15,8 @@ from msgspec.structs import asdict
 from ..engine.config.config_file import load_store
 from ..engine.node.paths import state_folder
 from ..gateway.store.backend import Backend, StoreError
-from ..gateway.store.store import FILE_NAME, open_store
+from ..gateway.store.files import FIRST_FILE, file_of, owners
+from ..gateway.store.store import open_store
 from .failure import Failure
 from .tables import print_table
 
@@ -27,9 +29,9 @@ _NO_FILE = (
 
 
 def run(args: argparse.Namespace) -> None:
-    url, file = load_store(args.config) if args.config else None, state_folder() / FILE_NAME
+    url, file = load_store(args.config) if args.config else None, _file(args.config)
     if url or _exists(file):
-        rows = asyncio.run(_read(open_store(url, file.parent), args.since))
+        rows = asyncio.run(_read(open_store(url, file), args.since))
         hint = "" if rows else f"No usage is recorded{f' since {args.since}' * bool(args.since)}."
     else:
         rows, hint = [], _NO_FILE.format(file)
@@ -39,6 +41,15 @@ def run(args: argparse.Namespace) -> None:
         _print(rows)
     if hint:
         print(hint, file=sys.stderr)
+
+
+def _file(config: Path | None) -> Path:
+    if config:
+        return file_of(state_folder(), os.path.abspath(config))
+    if len(known := owners(state_folder())) > 1:
+        configs = ", ".join(owner.config for owner in known.values())
+        raise Failure(f"Several clusters keep usage here. Name one's file with -c: {configs}")
+    return state_folder() / FIRST_FILE
 
 
 def _exists(file: Path) -> bool:

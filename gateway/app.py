@@ -9,6 +9,7 @@ from typing import cast
 
 import aiohttp
 from aiohttp import web
+from msgspec.structs import replace
 
 from ..routing.balance.router import Router
 from ..routing.protocol.table import Limits, ReplicaEntry, Table
@@ -25,7 +26,7 @@ from .observe.metrics import Metrics
 from .observe.overview import Overview
 from .observe.record import outcome_of_refusal
 from .observe.usage import UsageCounter
-from .own_routes import OwnRoutes
+from .own_routes import ANY_HOST, OwnRoutes
 from .request.admit import Admission
 from .request.decide import Decider
 from .request.finish import Finisher
@@ -38,6 +39,7 @@ from .server import headers
 from .server.buffers import Buffers
 from .server.clients import Clients
 from .server.connection import ClientConnection, Written
+from .server.foreign import check_not_foreign
 from .server.keys import Keys
 from .store.ledger import Ledger
 from .store.store import Store
@@ -66,6 +68,7 @@ class Gateway:
         self.quotas = quotas = Quotas()
         self.peers = Peers(router, catalog, queues, quotas, keys, session)
         self.metrics = Metrics(catalog, queues, self.buffers, self.peers)
+        self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
         self.store = store = Store(state_folder)
         self.ledger = Ledger(store)
@@ -107,9 +110,10 @@ class Gateway:
         return self.catalog.table.gateway.limits
 
     def apply(self, table: Table) -> None:
-        if table.tenants != self.catalog.table.tenants or not self.catalog.has_table:
-            self.keys.set_tenants(table.tenants)
+        table = replace(table, tenants=self.keys.set_tenants(table.tenants))
+        if table.tenants != self.catalog.table.tenants:
             self.quotas.set_tenants(table.tenants)
+        self.keys.staleness.note("file", table.file_note if table.tenants else "")
         self.catalog.apply(table)
         self.pipeline.reader.splits = any(len(route.sides) > 1 for route in table.routes)
         self.adapters.follow(table)
@@ -134,6 +138,8 @@ class Gateway:
         route, request = FORWARDED.get(path) if http.method == "POST" else None, None
         try:
             client.begin_request(http, settings.limits)
+            if not self.keys.required and path not in ANY_HOST:
+                check_not_foreign(http, settings)
             if route:
                 if not client.transport:
                     raise ConnectionResetError

@@ -17,6 +17,7 @@ from .upstream.pool import describe_link_failure
 
 _REPORT_SECONDS = 0.5
 _REDIAL_SECONDS = 0.5
+_AWAY = "Until the controller is back, a key that is taken out of the file goes on working."
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ async def follow_controller(
                     async for frame in socket:
                         if frame.type is aiohttp.WSMsgType.BINARY:
                             gateway.apply(msgspec.json.decode(frame.data, type=Table))
+                            gateway.keys.staleness.note("controller", "")
                 finally:
                     reporting.cancel()
             problem = "has gone"
@@ -48,6 +50,8 @@ async def follow_controller(
             problem = describe_link_failure(error, table.CONTROL_PROTOCOL)
         if problem != told:
             log.warning("The controller at %s %s. Trying again.", url, told := problem)
+        if gateway.keys.tenants:
+            gateway.keys.staleness.note("controller", _AWAY)
         await asyncio.sleep(_REDIAL_SECONDS)
 
 

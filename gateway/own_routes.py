@@ -20,7 +20,9 @@ from .server.keys import Keys
 from .store.store import Store
 
 _MODELS = "/v1/models"
-_OPEN = ("/livez", "/readyz", "/health", "/metrics")
+_PROBES = ("/livez", "/readyz", "/health")
+_OPEN = (*_PROBES, "/metrics")
+ANY_HOST = (*_PROBES, PEER_PATH)  # These tell a web page nothing, or need the cluster's token.
 
 
 class OwnRoutes:

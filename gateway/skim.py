@@ -27,6 +27,9 @@ class Fields(Struct):
     previous_response_id: Raw = Raw()
     background: Raw = Raw()
     store: Raw = Raw()
+    kv_transfer_params: Raw = Raw()
+    ec_transfer_params: Raw = Raw()
+    vllm_xargs: Raw = Raw()
 
 
 def most_values(body: bytes) -> int:

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
     from warmgate.engine.config.config_file import load_config
     from warmgate.engine.config.errors import FileError
     from warmgate.gateway.errors import Refusal
-    from warmgate.gateway.request.summary import summarize
+    from warmgate.gateway.request.summary import Reading, summarize
     from warmgate.gateway.routes import FORWARDED
     from warmgate.gateway.server.headers import tolerate
     from warmgate.gateway.stream.events import EventSplitter, are_comments, is_cut_short
@@ -56,14 +56,16 @@ def head(data):
 def body(data):
     for path in ("/v1/chat/completions", "/v1/responses"):
         with contextlib.suppress(Refusal):
-            summarize(FORWARDED[path], data, "", 0, 128)
+            summarize(FORWARDED[path], data, Reading(b"", 0, 128))
 
 
 def form(data):
     with contextlib.suppress(Refusal):
         kind, _, rest = data.partition(b"|")
         summarize(
-            FORWARDED["/v1/audio/translations"], rest, kind.decode(errors="surrogateescape"), 0, 9
+            FORWARDED["/v1/audio/translations"],
+            rest,
+            Reading(kind.decode(errors="replace").encode(), 0, 9),
         )
 
 

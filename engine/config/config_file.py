@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...routing.balance.policies import PolicyError, load_policy
+from ...routing.protocol.hosts import is_address
 from ...routing.protocol.store_address import parse_store
 from .engine_args import SIZES, objection
 from .names import name_problems
@@ -25,6 +26,7 @@ _RESERVED_ENV = {
 }
 _NO_FILE = re.compile("true|false|yes|no|on|off|none", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"://[^/\s]*@|\?\S*")
+_HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*", re.ASCII)
 _RUST = "VLLM_USE_RUST_FRONTEND"
 _PREFILL = "prefill_context_parallel_size"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?")
@@ -51,7 +53,8 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     gateway = config.gateway
     if gateway.access_log not in (None, "-"):
         gateway = replace(gateway, access_log=str(folder / str(gateway.access_log)))
-    return replace(config, models=models, gateway=gateway, tenants=tenants)
+    variables = tuple(document.variables)
+    return replace(config, models=models, gateway=gateway, tenants=tenants, _variables=variables)
 
 
 def load_store(path: Path) -> str | None:
@@ -109,6 +112,11 @@ def _problems(
     if _NO_FILE.fullmatch(config.gateway.access_log or ""):
         how = 'Write a path, "-" for the standard output, or nothing for no log.'
         yield ("gateway", "access_log"), f"this would be taken for a file's name. {how}"
+    for key in ("allowed_hosts", "media_hosts"):
+        for index, host in enumerate(getattr(config.gateway, key)):
+            if not (_HOST.fullmatch(host) or is_address(host)):
+                how = "write a name or an address alone, with no scheme, port or path"
+                yield ("gateway", key, index), f'{how}. "*.example.com" stands for many names.'
     yield from _policy_problems(("routing", "policy"), config.routing.policy)
     yield from _store_problems(config.store)
     yield from name_problems(models, config.routes, document.line)

@@ -2,10 +2,17 @@
 
 import asyncio
 import contextlib
+import json
+import os
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+import yaml
+from msgspec.structs import replace
+
+from ...routing.protocol.tenants import carry_over
+from .cut_files import CutFiles
 from .errors import FileError
 from .spec import Config
 
@@ -47,17 +54,27 @@ def _content(path: Path) -> bytes | str:
         return str(error.strerror)
 
 
+def _text(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content))
+
+
 class FileWatch:
     def __init__(self, config: Config, path: Path | None, load: Callable[[Path], Config]) -> None:
         self.config = config
         self.is_valid = True
         self.note = ""  # why the file is not in force, or not all of it
         self.on_reload: Callable[[bool], None] = lambda was_asked: None
-        self.on_refusal: Callable[[str], None] = lambda note: None
+        self.on_refusal: Callable[[], None] = lambda: None
+        self.name = os.path.abspath(path) if path else ""
         self._path = path
         self._load = load
         self._poller = Poller(path)
         self._in_force = b""
+        self._cut_files = CutFiles()
+        if path and isinstance(content := _content(path), bytes):
+            with contextlib.suppress(ValueError, AssertionError, yaml.YAMLError):  # just changed
+                self._cut_files.remember(_text(content), config.tenants)
+            self._in_force = content
 
     @property
     def is_still(self) -> bool:
@@ -68,26 +85,39 @@ class FileWatch:
 
     async def follow(self) -> None:
         async for content in self._poller:
-            assert self._path
-            self._poller.is_due = not await self._reload(self._path, content)
+            self._poller.is_due = not await self.reload(content)
 
-    async def _reload(self, path: Path, content: bytes | str) -> bool:
+    async def reload(self, content: bytes | str) -> bool:
         """False if it is to be looked at again."""
+        path = self._path
+        assert path
         try:
             config = await asyncio.to_thread(self._load, path)
         except FileError as error:
-            self.is_valid, self.note = False, f"The last valid file stays in force. {error}"
-            self.on_refusal(self.note)
-            return True
+            return self._refuse(str(error))
         if isinstance(content, str) or await asyncio.to_thread(_content, path) != content:
             return False
+        text, listed, was_asked = _text(content), config.tenants, self._poller.was_asked
+        if not was_asked and (
+            cut := await asyncio.to_thread(self._cut_files.problem, text, listed)
+        ):
+            return self._refuse(f"{path}: {cut}")
         self.is_valid = True
+        config = replace(config, tenants=carry_over(self.config.tenants, listed))
         gone = {spec.name for spec in self.config.models} - {spec.name for spec in config.models}
         is_cut = config != self.config and self._in_force.startswith(content)
         if (gone or is_cut) and not self.is_still:
             what = ", ".join(sorted(gone)) or "its last lines"
             self.note = f"{path} has lost {what}. It counts once it stands for {STILL_SECONDS:g} s."
+            self.on_refusal()
             return False
         self.config, self._in_force, self.note = config, content, ""
-        self.on_reload(self._poller.was_asked)
+        self.on_reload(was_asked)
+        await asyncio.to_thread(self._cut_files.remember, text, listed)
+        return True
+
+    def _refuse(self, why: str) -> bool:
+        keys = ", with any key that was revoked since" * bool(self.config.tenants)
+        self.is_valid, self.note = False, f"The last valid file stays in force{keys}. {why}"
+        self.on_refusal()
         return True

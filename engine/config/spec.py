@@ -197,3 +197,10 @@ class Config(Struct, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     store: str | None = None
     responses: ResponseSettings | None = None
+    _variables: tuple[str, ...] = ()
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names of all that the file takes from an environment, ours or a node's."""
+        on_nodes = (name for model in self.models for name in names_in(str(model.env)))
+        return tuple(sorted({*self._variables, *on_nodes}))

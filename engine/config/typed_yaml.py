@@ -23,8 +23,9 @@ _TAG = "tag:yaml.org,2002:"
 _NULL = f"{_TAG}null"
 _OPTIONS = "engine_args"  # its keys are not ours, yet are spelt with - or _ at will
 _NODES_OWN = "env"  # its variables are those of the node where an engine runs
-# A URL ends up in a message where a slip has made it a key.
 _URL_PASSWORD = re.compile(r"(?<=://)\S*@")
+_MAY_BE_SECRET = re.compile(r"@|^(sk|hf)[-_]|(?=[A-Za-z]*\d)[A-Za-z\d]{16}")
+_OUR_WORD = re.compile("[A-Za-z_]{1,20}")
 _KINDS: dict[type, str] = {
     types.IntType: "a whole number",
     types.FloatType: "a number",
@@ -49,7 +50,7 @@ class Document(Generic[T]):
             raise FileError(f"{path}: an alias refers to itself.") from None
 
     def error(self, where: Where, message: str) -> FileError:
-        key = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in where)
+        key = "".join(map(_shown, where, [where[:1] == ("tenants",)] * len(where)))
         text = f"{key[1:] + ': ' if key else ''}{conceal(message, masks(self.variables))}"
         return FileError(f"{self._path}:{self.line(where)}: {_URL_PASSWORD.sub('', text)}")
 
@@ -164,7 +165,10 @@ class Document(Generic[T]):
             try:
                 self._check_pair(key_node, child, is_option=where[-1:] == (_OPTIONS,))
             except scalars.Unclear as unclear:
-                raise self.error((*where, key), str(unclear)) from None
+                # A word with no value may be the rest of a secret that has a comma in it.
+                is_stray = child.tag == _NULL and where[-1:] != (_OPTIONS,) and ":" not in key
+                self._lines[(*where, "…")] = key_node.start_mark.line + 1
+                raise self.error((*where, "…" if is_stray else key), str(unclear)) from None
         return list(pairs.items())
 
     def _check_pair(self, key: yaml.ScalarNode, value: yaml.Node, is_option: bool) -> None:
@@ -186,6 +190,15 @@ class Document(Generic[T]):
                 "this has no value, so vLLM would not get it. Write `true` or the value after "
                 "the colon, or `null` to leave it out."
             )
+
+
+def _shown(step: str | int, is_of_tenant: bool) -> str:
+    """A slip, such as a missing space or a stray comma, makes a secret part of a key."""
+    if isinstance(step, int):
+        return f"[{step}]"
+    word = re.split("[:= ]", step)[0]
+    is_doubtful = _MAY_BE_SECRET.search(word) or (is_of_tenant and not _OUR_WORD.fullmatch(word))
+    return ".…" if is_doubtful else f".{word}{'…' * (word != step)}"
 
 
 def _option_value(text: str, path: Where, template: str, is_bare: bool) -> Any:

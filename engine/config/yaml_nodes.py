@@ -60,6 +60,8 @@ def syntax_error(path: Path, text: str, error: yaml.YAMLError) -> FileError:
         problem = "it holds a tab. Indent with spaces"
     elif "'`'" in problem:
         problem = "it holds a backtick. Delete Markdown's ``` lines, or put the text in quotes"
+    elif "undefined alias" in problem or "undefined tag" in problem:  # It quotes the word.
+        problem = "a word after `*` or `!` names nothing. Put text in quotes"
     elif "another document" in problem:
         problem = "a second document starts here. Delete this `---`"
     elif error.context and error.context_mark:

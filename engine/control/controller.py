@@ -25,7 +25,7 @@ from .room.groups import read_groups
 from .room.spreading import Spreading
 from .room.swaps import Swaps
 from .run import Run
-from .states import CannotWork, ReplicaState
+from .states import IN_THE_TABLE, CannotWork
 
 _TICK_SECONDS = 0.5
 _SWEEP_SECONDS = 15.0
@@ -34,7 +34,6 @@ _SETTLE_SECONDS = 15.0
 _RAY_LOST_SECONDS = 15.0
 # Gateways redial twice a second, and until then we cannot know of their requests.
 _GATHER_SECONDS = 2.0
-_IN_THE_TABLE = (ReplicaState.READY, ReplicaState.DRAINING)
 
 
 class Controller:
@@ -246,7 +245,7 @@ class Controller:
         for model in self.models.values():
             own, spec = model.replicas, model.wanted
             models.append(model.entry(self.gateways, self._files.max_length(model.target)))
-            replicas += [e for r in own if r.state in _IN_THE_TABLE for e in _entries(r, spec)]
+            replicas += [e for r in own if r.state in IN_THE_TABLE for e in _entries(r, spec)]
         urls = {link.peer_url(self.ray.address) for link in self.gateways.links.values()}
         config, peers = self.config, tuple(sorted(urls))
         return Table(
@@ -259,6 +258,8 @@ class Controller:
             tenants=config.tenants,
             store=config.store,
             responses=config.responses,
+            file=self.file.name,
+            file_note=self.file.note,
         )
 
 

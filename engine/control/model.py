@@ -11,7 +11,7 @@ from .clock import Clock
 from .gateways import Gateways
 from .notes import ModelNote
 from .replica import Replica
-from .states import NO_REASON, Cause, ModelState, Reason
+from .states import IN_THE_TABLE, NO_REASON, Cause, ModelState, Reason
 
 # For a version that was never started, so that trying again disturbs nothing.
 _RETRY_SECONDS = 30.0
@@ -127,6 +127,7 @@ class Model:
             source=self.target.source,
             max_length=max_length,
             live=live,
+            is_guarded=all(r.run.is_guarded for r in own if r.run and r.state in IN_THE_TABLE),
         )
 
     def is_hopeless(self, replica: Replica) -> bool:

@@ -265,8 +265,8 @@ class Replica:
     async def _start(self, run: Run, inspection: Inspection, threads: list[int]) -> None:
         context, began = self._context, self._now()
         await run.prepare(context.options.control_port, context.config().engine_ports)
-        token, has_tenants = ",".join(context.options.tokens), bool(context.config().tenants)
-        launches = run.launches(inspection, token, threads, has_tenants)
+        token = ",".join(context.options.tokens)
+        launches = run.launches(inspection, token, threads, context.config())
         if inspection.missing and not all(node.has_weights(self.spec) for node in self.nodes):
             self._enter(State.DOWNLOADING)
             await run.download(launches, _START_CALL_SECONDS)

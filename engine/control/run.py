@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..config.spec import ModelSpec, PortRange
+from ..config.spec import Config, ModelSpec, PortRange
 from ..decisions.cluster import Part, bundle
 from ..decisions.health import Vitals
 from ..decisions.model_facts import Inspection
@@ -121,8 +121,12 @@ class Run:
             if is_group and not given.rpc_port:
                 raise RunFailed(Cause.NO_DATA_PARALLEL.of(self.parts[rank].node), is_certain=True)
 
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.reports) and all(report.is_guarded for report in self.reports)
+
     def launches(
-        self, inspection: Inspection, token: str, threads: list[int], by_priority: bool
+        self, inspection: Inspection, token: str, threads: list[int], config: Config
     ) -> list[Launch]:
         return [
             Launch(
@@ -135,7 +139,8 @@ class Run:
                 master_address=self.allocations[0].address,
                 master_port=self.allocations[0].master_port,
                 threads=threads[rank],
-                by_priority=by_priority,
+                by_priority=bool(config.tenants),
+                withheld=config.variables,
                 rpc_port=self.allocations[0].rpc_port,
             )
             for rank, part in enumerate(self.parts)

@@ -122,3 +122,6 @@ NO_REASON = Reason()
 
 class CannotWork(EngineError):
     """Ends the controller for good."""
+
+
+IN_THE_TABLE = (ReplicaState.READY, ReplicaState.DRAINING)

@@ -15,14 +15,17 @@ from ..config.vllm_options import option_name
 from ..decisions.adapters import adapter_environment, adapter_options
 from ..decisions.cpu_defaults import cpu_environment, cpu_options
 from ..decisions.model_facts import USABLE_SHARE, Inspection
+from .engine_secrets import inheritable
 from .find_vllm import Vllm
+from .guard.warmgate_privacy.middleware import NO_DOMAIN
 from .sources import STAY_HOME
 
 _GUARD_FOLDER = Path(__file__).with_name("guard")
 _GUARD = "warmgate_guard.TokenGuard"
 _REPLAY = "warmgate_replay.middleware.Replay"
+_PRIVACY = ("warmgate_privacy.middleware.Salts", "warmgate_privacy.middleware.MediaGuard")
 # Kubernetes sets VLLM_PORT=tcp://... for a Service named vllm. The others are not an engine's.
-_NOT_INHERITED = ("VLLM_PORT", "VLLM_HOST_IP", "VLLM_API_KEY", "RAY_AUTH_TOKEN", "RAY_ADDRESS")
+_NOT_INHERITED = ("VLLM_PORT", "VLLM_HOST_IP", "RAY_ADDRESS")
 
 
 class Launch(Struct, frozen=True):
@@ -40,6 +43,7 @@ class Launch(Struct, frozen=True):
     # Not in the spec, so that a running engine is left alone when tenants come or go.
     by_priority: bool = False
     rpc_port: int = 0  # on the master, where data-parallel ranks meet
+    withheld: tuple[str, ...] = ()  # the file's variables, which may be other parts' secrets
 
     @property
     def engine_nodes(self) -> int:
@@ -82,6 +86,8 @@ def command(launch: Launch, site: Site, flags: Sequence[str] | None = None) -> l
         defaults["enable_prompt_tokens_details"] = True
     if launch.by_priority and "scheduling_policy" not in spec.options:
         defaults["scheduling_policy"] = "priority"
+    if spec.engine == "vllm" and "allowed_media_domains" not in spec.options:
+        defaults["allowed_media_domains"] = NO_DOMAIN
     defaults |= adapter_options(spec)
     ours: dict[str, object] = {"served_model_name": spec.name}
     if 0 < launch.gpu < 1:
@@ -97,8 +103,8 @@ def command(launch: Launch, site: Site, flags: Sequence[str] | None = None) -> l
     program = [site.vllm.path]
     if spec.engine == "sim":
         program = [sys.executable, "-P", "-m", "warmgate.engine.sim"]
-    replay = [] if launch.is_headless else ["--middleware", _REPLAY]
-    return [*program, "serve", spec.source, *to_flags(defaults), *flags, *replay, *to_flags(ours)]
+    inner = [] if launch.is_headless else to_flags({"middleware": [_REPLAY, *_PRIVACY]})
+    return [*program, "serve", spec.source, *to_flags(defaults), *flags, *inner, *to_flags(ours)]
 
 
 def _parallelism(launch: Launch, site: Site) -> dict[str, object]:
@@ -136,11 +142,8 @@ def environment(launch: Launch, site: Site) -> dict[str, str]:
     if site.interface:
         defaults |= {"GLOO_SOCKET_IFNAME": site.interface}
         defaults |= {"NCCL_SOCKET_IFNAME": f"={site.interface}"}  # without =, it is a prefix
-    inherited = {
-        name: value
-        for name, value in site.environment.items()
-        if name not in _NOT_INHERITED and not name.startswith("WARMGATE_API_KEYS")
-    }
+    inherited = inheritable(site.environment, launch.withheld)
+    inherited = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}
     merged = defaults | inherited | STAY_HOME | spec.env_on(site.environment)
     copies = site.scratch if launch.nodes == 1 else ""
     merged |= adapter_environment(spec, launch.inspection.facts, copies)

@@ -22,6 +22,7 @@ from ..config.variables import conceal
 from ..decisions.health import Vitals
 from ..decisions.remedies import NEIGHBOUR_LEFT, find_remedy
 from . import launch as launching
+from .engine_secrets import hide_secrets
 from .find_vllm import find_vllm
 from .kept_process import KeptProcess, describe_exit
 from .last_lines import last_lines, telling_lines
@@ -68,6 +69,7 @@ class RankReport(Struct, frozen=True):
     keeper_pid: int | None = None
     route: str = ""  # one that it has answered
     warning: str = ""  # of what its engine serves without
+    is_guarded: bool = False  # by `warmgate_privacy`, which an earlier release's engine lacks
 
 
 class RankActor:
@@ -126,11 +128,12 @@ class RankActor:
         interface = interface_of(given.address)
         # What another node found, maybe long ago, need not hold here and now.
         is_offline = launch.inspection.offline and inspect_models([spec], env)[spec.name].offline
-        # For copies of adapters. The engine makes it when it loads the first.
+        # For secret options and copies of adapters. It is made when the first of them is.
         scratch = Path(tempfile.gettempdir(), f"warmgate-{secrets.token_hex(8)}")
         found = is_offline, str(scratch), find_toolchain(vllm, own_env).has_kernels
         site = Site(given.address, interface, given.port, given.cards, vllm, env, *found)
         command, environment = launching.command(launch, site), launching.environment(launch, site)
+        command = hide_secrets(command, spec, scratch)
         # Asked to end, vLLM would close what is left of its answers as if they were whole.
         self._masks = spec.masks_on(env)
         self._engine = KeptProcess(
@@ -162,6 +165,7 @@ class RankActor:
             is_certain=is_certain,
             route=self._route,
             warning=self._warning,
+            is_guarded=True,
             pid=engine.pid if engine else None,
             keeper_pid=engine.keeper_pid if engine else None,
         )
@@ -198,7 +202,7 @@ class RankActor:
             try:
                 with contextlib.suppress(OSError):
                     self._route = probe.check_ready()
-                    self._warning = conceal(probe.replay_warning(), self._masks)
+                    self._warning = conceal(probe.warning(), self._masks)
                     self._ready = True
                     return
             except EngineFault as fault:

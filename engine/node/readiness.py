@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from ...routing.balance.engine_metrics import read_metrics
 from ...routing.protocol.peer_messages import Reading
+from .guard.warmgate_privacy import middleware as privacy
 from .guard.warmgate_replay.middleware import REPORT_PATH
 
 T = TypeVar("T")
@@ -62,10 +63,11 @@ class Probe:
             raise ConnectionError("not healthy yet")
         return self._try_routes()
 
-    def replay_warning(self) -> str:
-        """What the engine's trial of replay has found. The simulated engine makes none."""
-        status, page = self._ask(REPORT_PATH)
-        return str(json.loads(page)["warning"]) if status == 200 else ""
+    def warning(self) -> str:
+        """What our code in the engine could not set up. The simulated engine has none of it."""
+        answers = map(self._ask, (REPORT_PATH, privacy.REPORT_PATH))
+        found = (json.loads(page)["warning"] for status, page in answers if status == 200)
+        return ", and ".join(filter(None, found))
 
     def keep_trying(self) -> bool:
         """Keeps one request under way. Returns whether one was answered since the last call."""

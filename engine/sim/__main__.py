@@ -10,8 +10,10 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 
 import uvloop
+import yaml
 from aiohttp import web
 
 from ..config.engine_args import parse_number
@@ -48,7 +50,12 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--sim-step-seconds", type=float, default=usual.step_seconds)
     parser.add_argument("--sim-prefill-speed", type=float, default=usual.prefill_tokens_per_second)
     parser.add_argument("--sim-load-seconds", type=float, default=0)
-    return parser.parse_known_args()[0]
+    parser.add_argument("--config", type=Path)
+    words = sys.argv[1:]
+    if file := parser.parse_known_args()[0].config:
+        for name, value in yaml.safe_load(file.read_text()).items():
+            words += [f"--{name}", *([] if value is True else value)]
+    return parser.parse_known_args(words)[0]
 
 
 def _meet_other_ranks(args: argparse.Namespace) -> list[socket.socket]:

@@ -180,8 +180,8 @@ class Routes:
 
     async def _embed(self, request: web.Request) -> web.Response:
         body = await self._read(request)
-        inputs = text.prompts(body["input"])
-        choices = [self._engine.plan(0, one, 1, (), False, "embedding") for one in inputs]
+        inputs, salt = text.prompts(body["input"]), f"embedding:{body.get('cache_salt')}"
+        choices = [self._engine.plan(0, one, 1, (), False, salt) for one in inputs]
         await self._finish(choices)
         rows = []
         for index, one in enumerate(inputs):

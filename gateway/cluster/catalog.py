@@ -59,7 +59,9 @@ class Catalog:
         self.routes = {route.name: route for route in table.routes}
         wanted = {entry.url: entry for entry in table.replicas}
         for url, endpoint in list(self.endpoints.items()):
-            if url not in wanted or wanted[url].id != endpoint.entry.id:
+            # An address that has passed to another name must not get the earlier one's key.
+            entry = wanted.get(url)
+            if not entry or (entry.id, entry.host) != (endpoint.entry.id, endpoint.entry.host):
                 del self.endpoints[url], self._router.replicas[url]
                 endpoint.is_listed = False
         for url, entry in wanted.items():
@@ -216,6 +218,7 @@ class Catalog:
                     adapter: ModelCard = {"id": name, "parent": entry.name}
                     card = self._card(entry) if name == entry.name else adapter
                     models[name] = self._model(card, entry.name)
+                models[name].is_guarded = entry.is_guarded
                 models[name].holds = entry.hold or entry.name in arriving
                 models[name].is_expected = models[name].holds or entry.name in dying
                 if entry.reason:

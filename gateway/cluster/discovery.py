@@ -1,7 +1,6 @@
 """The table of `warmgate proxy`: made from URLs whose names are resolved again and again."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from yarl import URL
 
+from ...routing.protocol.hosts import is_address
 from ...routing.protocol.table import ReplicaEntry, Table
 
 RESOLVE_SECONDS = 2.0
@@ -37,14 +37,6 @@ async def resolve_name(name: str) -> Sequence[tuple[Any, ...]]:
     return await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
 
 
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
 class Discovery:
     def __init__(
         self,
@@ -54,13 +46,13 @@ class Discovery:
         peers: Sequence[URL],
         max_requests: int,
     ) -> None:
-        """`keys`: none, one for all upstreams, or one for each."""
+        """`keys`: one for each upstream, which is empty where it takes none."""
         self.settings = settings
         self.publish: Callable[[], None] = lambda: None
         self._upstreams = upstreams
         self._peers = peers
         self._max_requests = max_requests
-        self._keys = {url: keys[i % len(keys)] for i, url in enumerate(upstreams) if keys}
+        self._keys = {url: key for url, key in zip(upstreams, keys, strict=False) if key}
         self._origins: dict[str, URL] = {}  # a replica's URL -> the upstream it came from
         self._addresses: dict[str, list[str]] = {}
         self._failing: set[str] = set()
@@ -70,7 +62,7 @@ class Discovery:
 
     async def follow(self, apply: Callable[[Table], None]) -> None:
         hosts = {url.host or "" for url in (*self._upstreams, *self._peers)}
-        names = [host for host in hosts if not _is_address(host)]
+        names = [host for host in hosts if not is_address(host)]
         applied = None
 
         def publish() -> None:
@@ -107,7 +99,7 @@ class Discovery:
 
     def _expand(self, url: URL) -> list[str]:
         host = url.host or ""
-        addresses = [host] if _is_address(host) else self._addresses.get(host, [])
+        addresses = [host] if is_address(host) else self._addresses.get(host, [])
         return [str(url.with_host(address)).rstrip("/") for address in addresses]
 
     def _table(self) -> Table:

@@ -28,6 +28,7 @@ class Model:
         self.problems: list[str] = []
         self.is_mixed = False  # its replicas are not all of one kind
         self.is_well = False  # some replica is in rotation, or merely busy
+        self.is_guarded = False  # as `ModelEntry` says
         self.holds = False  # while nothing serves it, requests wait
         self.is_expected = False  # so they do, or the next table may yet say so
 
@@ -56,7 +57,7 @@ class Model:
         adapter.finishing = {one: at for one, at in self.finishing.items() if one.slots.count}
         adapter.is_mixed, adapter.is_well = self.is_mixed, self.is_well and bool(serving)
         adapter.holds, adapter.is_expected = self.holds or holds, self.is_expected or holds
-        adapter.problems = self.problems
+        adapter.problems, adapter.is_guarded = self.problems, self.is_guarded
         if self.serving and not adapter.serving:
             why = f"no engine of {self.name} was started for adapters. `warmgate status` says why"
             adapter.problems = [why]

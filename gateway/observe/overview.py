@@ -49,7 +49,9 @@ class Overview:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return (*self._access_log.warnings, *self._ledger.warnings)
+        """For the controller, which knows of its file and of itself."""
+        own = (self._keys.staleness.notes.get(cause) for cause in ("key_file", "two_homes"))
+        return (*filter(None, own), *self._access_log.warnings, *self._ledger.warnings)
 
     async def page(self, path: str) -> web.Response:
         headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -130,11 +132,12 @@ class Overview:
             queue = queues.depth(name), queues.waits(name)
             models.append(ModelStatus(name, state, "", counts[name], *queue))
         away = "The controller does not answer. This is what one gateway and its peers know."
+        notes = catalog.table.file_note, *self._keys.staleness.notes.values(), *self.warnings
         figures = total([replica.figures for replica in replicas])
         return Status(
             [],
             replicas,
-            [*[away] * bool(self.controller), *self.warnings],
+            [*[away] * bool(self.controller), *dict.fromkeys(filter(None, notes))],
             models,
             figures,
         )

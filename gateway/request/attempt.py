@@ -197,6 +197,7 @@ class Attempt(Struct, eq=False):
     def _head(self, path: str, more_headers: bytes, length: int) -> bytes:
         http, endpoint = self._request.http, self._endpoint
         passed = headers.to_engine(http.raw_headers, self._request.engine_priority)
+        passed += self._request.guard_headers
         if order := self._ticket.model.order:
             passed += b"x-warmgate-adapter: %b\r\n" % order.encode()
         query = http.raw_path.partition("?")[2]

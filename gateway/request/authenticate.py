@@ -3,14 +3,20 @@
 import base64
 import contextlib
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
+from ...routing.protocol.hosts import is_loopback
 from ...routing.protocol.secrets import bearer
 from ...routing.protocol.tenants import DEFAULT_TENANT, Tenant
 from ..errors import Refusal, unavailable
-from ..server.keys import Keys, is_loopback
+from ..server.foreign import name_in
+from ..server.keys import Keys
 
-_VIA_A_PROXY = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+# Of a reverse proxy, or of a web page.
+_FROM_ELSEWHERE = (
+    *("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP"),
+    *("Via", "Origin"),
+)
 
 
 def authenticate(keys: Keys, http: web.BaseRequest, challenge: str = "Bearer") -> Tenant:
@@ -47,10 +53,16 @@ def check_admin(tenant: Tenant) -> None:
 
 
 def check_scraper(keys: Keys, http: web.BaseRequest) -> None:
-    """With tenants, the gateway's metrics are for an admin, and for this machine itself."""
-    is_local = is_loopback(http.remote or "") and not any(h in http.headers for h in _VIA_A_PROXY)
-    if keys.tenants and (any(_offered(http)) or not is_local):
+    """With keys, the gateway's metrics are for an admin, and for this machine itself."""
+    if keys.required and (any(_offered(http)) or not _is_local(http)):
         check_admin(authenticate(keys, http))
+
+
+def _is_local(http: web.BaseRequest) -> bool:
+    """A reverse proxy on this machine shows in a header, in the Host, or by speaking HTTP/1.0."""
+    ends = http.remote or "", name_in(http.headers.get("Host", ""))
+    is_relayed = http.version < HttpVersion11 or any(h in http.headers for h in _FROM_ELSEWHERE)
+    return all(map(is_loopback, ends)) and not is_relayed
 
 
 def _offered(http: web.BaseRequest) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from msgspec import Struct
 from .. import skim
 from ..errors import Refusal
 from ..routes import FORWARDED, Route
-from .summary import Summary, summarize
+from .summary import Reading, Summary, summarize
 
 LARGE_BODY_BYTES = 2**20
 _IDLE_SECONDS = 30
@@ -30,10 +30,7 @@ _BYTES_PER_SECOND = 4 * 2**20
 
 class _Question(Struct):
     path: str
-    content_type: bytes
-    seed: int
-    nesting: int
-    splits: bool
+    reading: Reading
     size: int
 
 
@@ -56,17 +53,9 @@ class LargeBodies:
         self._has_work = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
 
-    async def summarize(
-        self,
-        route: Route,
-        pieces: list[bytes],
-        content_type: str,
-        seed: int,
-        nesting: int,
-        splits: bool = False,
-    ) -> Summary:
-        kind, size = content_type.encode(errors="replace"), sum(map(len, pieces))
-        question = _Question(route.path, kind, seed, nesting, splits, size)
+    async def summarize(self, route: Route, pieces: list[bytes], reading: Reading) -> Summary:
+        size = sum(map(len, pieces))
+        question = _Question(route.path, reading, size)
         future: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
         self._waiting[future] = time.monotonic() + size / _BYTES_PER_SECOND, question, pieces
         self._has_work.set()
@@ -150,14 +139,8 @@ def _answer_questions() -> None:
     while size := int.from_bytes(source.read(4)):
         question = msgspec.msgpack.decode(source.read(size), type=_Question)
         try:
-            summary = summarize(
-                FORWARDED[question.path],
-                source.read(question.size),
-                question.content_type.decode(),
-                question.seed,
-                question.nesting,
-                question.splits,
-            )
+            route = FORWARDED[question.path]
+            summary = summarize(route, source.read(question.size), question.reading)
             model = (
                 summary.model and summary.model[:_LONGEST_NAME].encode(errors="replace").decode()
             )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import web
+from msgspec import Raw
 
 from ...routing.protocol.tenants import RANK, Tenant
 from ...routing.retry import End, Step
@@ -20,6 +21,7 @@ from ..cluster.quotas import Quotas
 from ..dialects.responses import Responses
 from ..errors import Refusal, unavailable
 from ..observe.record import Fallback, outcome_of_answer, outcome_of_refusal
+from ..server import headers
 from ..server.buffers import KEPT
 from ..server.connection import Written
 from ..server.keys import Keys
@@ -36,12 +38,14 @@ from .count import count, usage_changes
 from .decide import Decider, Decision
 from .fall_back import fall_back
 from .finish import Finisher
+from .media_hosts import check_hosts
 from .priority import engine_priority, priority_changes, priority_of
-from .private_cache import salt_changes
+from .private_cache import salt_changes, salt_of
 from .read import Reader
 from .resolve import Target, renaming, resolve, ticket_for
 from .rewrite import rewrite_form, rewrite_json
 from .state import Request
+from .steering import check_steering
 from .stored import StoredResponses
 from .summary import Summary
 
@@ -74,6 +78,8 @@ class Pipeline:
             request.body_bytes = sum(map(len, request.body))
             writer.client.clients.check_room_for_request()
             summary = await self.reader.summarize(request)
+            if request.tenant_name and summary.fields:
+                check_steering(summary.fields)
             if type(request.route.dialect) is Responses:
                 summary = await self._recall(request, summary)
             if self.counts_tokens:
@@ -86,6 +92,9 @@ class Pipeline:
                 request.permit = await self.quotas.let_in(request.tenant.name, summary.prompt.size)
             while True:
                 try:
+                    if summary.media and summary.media.hosts:
+                        listed = request.settings.media_hosts
+                        await check_hosts(summary.media.hosts, listed, target.model.is_guarded)
                     await self._answer(request, self._enter(request, summary, target))
                     break
                 except Refusal as refusal:
@@ -132,7 +141,9 @@ class Pipeline:
     def _identify(self, request: Request, tenant: Tenant) -> None:
         request.tenant = tenant
         if self.keys.tenants:
-            request.tenant_name = tenant.name
+            request.tenant_name, request.salt = tenant.name, salt_of(tenant, self.keys.salt_secret)
+        elif self.keys.tenants is None:  # A slow body could outlast the news of tenants.
+            raise unavailable("model_unavailable", "The gateway has not heard from its controller.")
         request.priority = priority_of(tenant, request.http)
 
     async def _recall(self, request: Request, summary: Summary) -> Summary:
@@ -149,6 +160,7 @@ class Pipeline:
     def _enter(self, request: Request, summary: Summary, target: Target) -> Ticket:
         request.ticket = ticket = ticket_for(self.catalog, target, summary, request)
         request.model, request.model_route = target.model.name, target.route
+        request.guard_headers = _guard_headers(request, summary) if target.model.is_guarded else b""
         if target.fallbacks:
             request.original = request.body.copy()
         if (renamed := renaming(target, summary)) or request.tenant_name:
@@ -179,6 +191,8 @@ class Pipeline:
                 changes |= priority_changes(request.engine_priority, route, fields)
             if request.tenant.private_cache or "cache_salt" in fields:
                 changes |= salt_changes(request.tenant, route, fields, self.keys.salt_secret)
+            if summary.media:
+                changes |= {name: Raw(value) for name, value in summary.media.rewritten.items()}
             if request.meter and "stream" in fields and (asking := usage_changes(route, fields)):
                 request.meter.hides_usage, changes = True, changes | asking
         if not changes:
@@ -269,6 +283,16 @@ class Pipeline:
             return refusal.response(request.route.dialect)
         writer.break_off(request.route.dialect.error_event(refusal.error, writer.tail))
         return _written(writer)
+
+
+def _guard_headers(request: Request, summary: Summary) -> bytes:
+    lines = b""
+    if request.salt and request.tenant.private_cache:
+        lines = b"%b: %b\r\n" % (headers.SALT, request.salt.encode())
+    if summary.media and summary.media.hosts:
+        listed = ",".join(request.settings.media_hosts).encode()
+        lines += b"%b: %b\r\n" % (headers.MEDIA_HOSTS, listed)
+    return lines
 
 
 def _written(writer: Writer) -> web.StreamResponse:

@@ -28,6 +28,10 @@ def salt_changes(
     return {"cache_salt": (_usual if sent is None else _salt)(secret, owner, sent)}
 
 
+def salt_of(tenant: Tenant, secret: bytes) -> str:
+    return _usual(secret, tenant.name if tenant.private_cache else None, None)
+
+
 def _salt(secret: bytes, owner: str | None, sent: object) -> str:
     return _OURS + hmac.digest(secret, json.dumps([owner, sent]).encode(), "sha256")[:16].hex()
 
@@ -36,14 +40,16 @@ _usual = functools.lru_cache(2**14)(_salt)  # for requests with no salt of their
 
 
 def check_private(route: Route, model: Model) -> None:
-    """A route that takes no salt is private only at a model that caches no prefixes."""
-    if route.takes_salt:
+    """Without our guard, a route that takes no salt is private only where nothing is cached."""
+    if route.takes_salt or model.is_guarded:
         return
-    readings = [replica.reading for replica in model.serving]
-    is_unknown = model.is_expected and not readings
-    if is_unknown or any(one.cache_tokens and one.caches_prefixes for one in readings):
+    replicas = [*model.serving, *model.last_resort, *model.finishing]
+    if not replicas:
+        raise model.unavailable()
+    if any(replica.reading.caches_prefixes for replica in replicas):
         raise not_supported(
-            f"With `private_cache`, {route.path} is",
-            "vLLM takes no cache salt there, and this model may cache prefixes. Use another "
-            "route, or set `enable_prefix_caching: false` for the model.",
+            f"For a tenant with a private cache, {route.path} is",
+            "vLLM takes no cache salt there, and this model's metrics do not show that it caches "
+            "no prefixes. Start its servers with --no-enable-prefix-caching, or give the tenant "
+            "`private_cache: false`. Under `serve`, restart the model's replicas.",
         )

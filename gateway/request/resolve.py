@@ -42,7 +42,7 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
     if model.is_adapter:
         slot = adapter_hash(model.name) if model.order else 0
         prompt = prompt.for_adapter(model.order or model.name, slot)
-    if tenant.private_cache:
+    if request.tenant_name and tenant.private_cache:
         check_private(request.route, model)
         prompt = prompt.for_tenant(tenant.name)
     if session := session_of(request.http.headers, summary.fields, tenant.name, model.name):

@@ -38,6 +38,8 @@ class Request(Record):
     hold: Hold
     body: list[bytes] = field(default_factory=list)  # emptied once it can no longer be sent again
     tenant: Tenant = DEFAULT_TENANT
+    salt: str = ""  # its tenant's own, or the one of all tenants that share
+    guard_headers: bytes = b""  # for the engines of the model that is to answer
     priority: Priority = "normal"
     engine_priority: int | None = None  # None: the engine hears only what the client says
     permit: Permit | None = None  # of a tenant with limits

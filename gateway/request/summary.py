@@ -1,5 +1,6 @@
 """From a request's body to the few facts that routing needs. The body itself is left alone."""
 
+import contextlib
 import gc
 import json
 from typing import Any
@@ -17,6 +18,7 @@ from .. import skim
 from ..dialects.responses import Responses
 from ..errors import Refusal, no_background, over_limit
 from ..routes import Route
+from .media import Media, check_no_media, read_media
 
 # Past this a body is skimmed, and its prompt is taken to be its bytes.
 MAX_PARSED_VALUES = 2**19
@@ -33,6 +35,17 @@ class Summary(Struct, frozen=True, gc=False):
     fields: dict[str, Any] = {}  # those of `NOTED_FIELDS` that a JSON body has
     conversation: int | None = None  # only while a route splits
     has_choices: bool = False  # several, each with a finish reason of its own
+    media: Media | None = None
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """How a body is to be read."""
+
+    content_type: bytes  # of a form
+    seed: int
+    nesting: int
+    splits: bool = False  # Some route does, so conversations must be told apart.
+    owner: str = ""  # of the media in it, where there are tenants
 
 
 def work_for(route: Route, piece: bytes, content_type: str) -> int:
@@ -42,11 +55,10 @@ def work_for(route: Route, piece: bytes, content_type: str) -> int:
     return skim.most_values(piece)
 
 
-def summarize(
-    route: Route, body: bytes, content_type: str, seed: int, nesting: int, splits: bool = False
-) -> Summary:
+def summarize(route: Route, body: bytes, reading: Reading) -> Summary:
     if route.upload:
-        return Summary(_model_in_form(body, content_type), False, NO_PROMPT)
+        return _summarize_form(body, reading.content_type.decode())
+    seed, nesting = reading.seed, reading.nesting
     is_dense = len(body) > 2**20 and skim.most_values(body) > MAX_PARSED_VALUES
     document = _skim_json(body, nesting) if is_dense else parse_json(body, nesting)
     model = document.get("model")
@@ -62,10 +74,11 @@ def summarize(
     else:
         prompt = read_prompt(document, seed, route.dialect.api)
     fields = {name: document[name] for name in NOTED_FIELDS.intersection(document)}
-    conversation = read_conversation(document, route.dialect.api) if splits else None
+    conversation = read_conversation(document, route.dialect.api) if reading.splits else None
     streamed = document.get("stream") is True
     has_choices = streamed and _has_choices(document)
-    return Summary(model or None, streamed, prompt, fields, conversation, has_choices)
+    media = read_media(document, body, reading.owner)
+    return Summary(model or None, streamed, prompt, fields, conversation, has_choices, media)
 
 
 def _has_choices(document: dict[str, Any]) -> bool:
@@ -104,6 +117,7 @@ def _skim_json(body: bytes, nesting: int) -> dict[str, Any]:
         raise _not_json(error) from None
     if skim.depth_of(body) > nesting:
         raise _too_deep(nesting)
+    check_no_media(body)
     return document
 
 
@@ -134,7 +148,7 @@ def _most_parts(body: bytes, content_type: str) -> int:
     return body.count(b"\r\n--") if is_multipart else body.count(b"&") + body.count(b";")
 
 
-def _model_in_form(body: bytes, content_type: str) -> str | None:
+def _summarize_form(body: bytes, content_type: str) -> Summary:
     if _most_parts(body, content_type) > MAX_FORM_PARTS:
         message = f"The body must be multipart/form-data, of at most {MAX_FORM_PARTS} parts."
         raise Refusal(400, "invalid_form", message)
@@ -148,6 +162,19 @@ def _model_in_form(body: bytes, content_type: str) -> str | None:
     except ValueError:
         message = "The body must be multipart/form-data, with the fields `file` and `model`."
         raise Refusal(400, "invalid_form", message) from None
-    name = {field.field_name: field.value for field in fields}.get(b"model") or b""
-    text = name.decode(errors="replace")
-    return (unquote_plus(text) if "urlencoded" in form.content_type else text) or None
+    texts = {}
+    for field in fields:
+        name, text = (part.decode(errors="replace") for part in _pair(field))
+        if "urlencoded" in form.content_type:
+            name, text = unquote_plus(name), unquote_plus(text)
+        texts[name] = text
+    noted = {}
+    if "vllm_xargs" in texts:
+        noted["vllm_xargs"] = texts["vllm_xargs"][:64]
+        with contextlib.suppress(ValueError, RecursionError):
+            noted["vllm_xargs"] = skim.read_field(texts["vllm_xargs"].encode())
+    return Summary(texts.get("model") or None, False, NO_PROMPT, noted)
+
+
+def _pair(field: Field) -> tuple[bytes, bytes]:
+    return field.field_name or b"", field.value or b""

@@ -10,6 +10,8 @@ RawHeaders = Iterable[tuple[bytes, bytes]]
 # Between a gateway and an engine that notes its token ids. No client may ask for those.
 REPLAY = b"x-warmgate-replay-v1"
 ADAPTER_DIGEST = b"x-warmgate-adapter-digest"  # of the weights that wrote an answer
+# For an engine's guard: a tenant's cache salt, and the inner hosts from which it may fetch media.
+SALT, MEDIA_HOSTS = b"x-warmgate-salt", b"x-warmgate-media-hosts"
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"te", b"trailer"}
@@ -24,16 +26,24 @@ _NOT_TO_ENGINE = _HOP_BY_HOP | {
     b"x-request-id",
     REPLAY,
     b"x-warmgate-adapter",
+    SALT,
+    MEDIA_HOSTS,
     # The client's secrets.
     b"authorization",
     b"x-api-key",
     b"api-key",
+    b"cookie",
     # Events cannot be told apart in a packed stream.
     b"accept-encoding",
     # CORS is the gateway's to answer, and vLLM would allow every origin.
     b"origin",
 }
-_NOR_PRIORITY = _NOT_TO_ENGINE | {b"x-vllm-priority"}
+# These choose a request's turn or its rank, or ask for the load that others cause.
+_NOR_FROM_TENANTS = _NOT_TO_ENGINE | {
+    b"x-vllm-priority",
+    b"x-data-parallel-rank",
+    b"endpoint-load-metrics-format",
+}
 _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"x-request-id",
     b"x-warmgate-replica",
@@ -41,6 +51,7 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"x-warmgate-decision",
     REPLAY,
     ADAPTER_DIGEST,
+    b"set-cookie",
     b"x-accel-buffering",
     b"access-control-allow-origin",
     b"access-control-allow-credentials",
@@ -71,7 +82,7 @@ def tolerate(data: bytes) -> bytes:
     first, *lines = data[:end].split(b"\r\n")
     if not (first.startswith((b"POST /", b"GET /")) and first.endswith(b" HTTP/1.1")):
         return data
-    kept, seen = [first] if has_host else [first, b"Host: gateway"], set()
+    kept, seen = [first] if has_host else [first, b"Host: 0.0.0.0"], set()
     for line in lines:
         name = line.partition(b":")[0].lower()
         if name not in seen or name not in (b"content-type", b"user-agent") or b"\n" in line:
@@ -81,9 +92,11 @@ def tolerate(data: bytes) -> bytes:
 
 
 def to_engine(headers: RawHeaders, priority: int | None) -> bytes:
+    """There is a priority only where there are tenants."""
     if priority is None:
         return _without(headers, _NOT_TO_ENGINE)
-    return b"%bX-Vllm-Priority: %d\r\n" % (_without(headers, _NOR_PRIORITY), priority)
+    others = [pair for pair in headers if not pair[0].lower().startswith(b"x-warmgate-")]
+    return b"%bX-Vllm-Priority: %d\r\n" % (_without(others, _NOR_FROM_TENANTS), priority)
 
 
 def to_client(headers: RawHeaders, lower_names: Iterable[bytes], is_stream: bool) -> bytes:

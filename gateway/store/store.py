@@ -8,13 +8,14 @@ from yarl import URL
 
 from ...routing.protocol.store_address import parse_store
 from ...routing.protocol.table import ResponseSettings, Table
+from ...routing.protocol.tenants import Tenant
 from .backend import Backend, StoreError
+from .files import FIRST_FILE, claim
 
-FILE_NAME = "store.sqlite"
 _FIRST_READ_SECONDS = 1.0
 
 
-def open_store(url: str | None, state_folder: Path) -> Backend:
+def open_store(url: str | None, file: Path) -> Backend:
     """It connects at its first use."""
     if url:
         from .redis import Valkey
@@ -22,7 +23,7 @@ def open_store(url: str | None, state_folder: Path) -> Backend:
         return Valkey(parse_store(url))
     from .sqlite import Sqlite
 
-    return Sqlite(state_folder / FILE_NAME)
+    return Sqlite(file)
 
 
 class Store:
@@ -34,6 +35,8 @@ class Store:
         self.warnings: tuple[str, ...] = ()
         self._state_folder = state_folder
         self._url: str | None = None
+        self._file = state_folder / FIRST_FILE
+        self._claimed_for: tuple[str, tuple[Tenant, ...]] | None = None
         self._backend: Backend | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self._first_table_at: float | None = None
@@ -53,12 +56,16 @@ class Store:
     def apply(self, table: Table) -> None:
         self.responses = table.responses
         is_on = bool(table.tenants or table.store or table.responses)
-        if (is_on, table.store) != (self.is_on, self._url):
+        file, owner = self._file, (table.file, table.tenants)
+        if is_on and not table.store and table.file and owner != self._claimed_for:
+            keys = [key for tenant in table.tenants for key in tenant.keys]
+            file, self._claimed_for = claim(self._state_folder, table.file, keys), owner
+        if (is_on, table.store, file) != (self.is_on, self._url, self._file):
             if self._backend:
                 self._closing.add(task := asyncio.create_task(self._backend.aclose()))
                 task.add_done_callback(self._closing.discard)
-            self._backend = open_store(table.store, self._state_folder) if is_on else None
-            self.is_on, self._url = is_on, table.store
+            self._backend = open_store(table.store, file) if is_on else None
+            self.is_on, self._url, self._file = is_on, table.store, file
             self.turned_on.set() if is_on else self.turned_on.clear()
         self._first_table_at = self._first_table_at or time.monotonic()
         is_split = is_on and not table.store and len({URL(url).host for url in table.peers}) > 1

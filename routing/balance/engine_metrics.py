@@ -27,6 +27,7 @@ def read_metrics(page: str, owned: int) -> Reading:
             if sample.name == "vllm:cache_config_info":
                 caches_prefixes = sample.labels.get("enable_prefix_caching") != "False"
                 cache_tokens += _cache_tokens(sample.labels)
+                caches_prefixes &= cache_tokens != 0
                 engines += 1
             elif math.isfinite(sample.value) and 0 <= sample.value < 2**53:
                 totals[sample.name] = totals.get(sample.name, 0) + sample.value

@@ -39,6 +39,8 @@ class GatewaySettings(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: Port = 8000
     cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    media_hosts: tuple[str, ...] = ()
     access_log: str | None = None
     resume: bool = True
     limits: Limits = field(default_factory=Limits)
@@ -83,6 +85,7 @@ class ModelEntry(Struct, frozen=True):
     source: str = ""  # this and its context's length are for while no engine can tell
     max_length: int | None = None
     live: LiveAdapters | None = None
+    is_guarded: bool = False  # its engines take a salt on any route, and fetch no inner address
 
 
 class RouteEntry(Struct, frozen=True):
@@ -111,6 +114,8 @@ class Table(Struct, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     store: str | None = None  # a URL, which may hold a password
     responses: ResponseSettings | None = None
+    file: str = ""  # its absolute path, which tells the clusters of one machine apart
+    file_note: str = ""  # why that file, as it now stands, is not in force
 
 
 class Figures(Struct, frozen=True):

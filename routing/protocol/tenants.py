@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 # In a gateway's report and in its greeting to a peer: it enforces tenants. Release 0.1.0 does not.
 KNOWS_TENANTS = "tenants"
@@ -22,14 +23,16 @@ class TenantLimits(Struct, frozen=True, omit_defaults=True):
     concurrent_requests: _Limit | None = None
 
 
-class Tenant(Struct, frozen=True, omit_defaults=True):
+class Tenant(Struct, frozen=True):
+    """Defaults are written out, since a gateway of another release may have other ones."""
+
     name: str
     keys: tuple[str, ...]  # each as `secrets.key_hash` gives it
     models: tuple[str, ...] | None = None  # None: all
     priority: Priority = "normal"
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
     limits: TenantLimits | None = None
-    private_cache: bool = False
+    private_cache: bool = True
     admin: bool = False
 
     def may_use(self, name: str) -> bool:
@@ -38,3 +41,15 @@ class Tenant(Struct, frozen=True, omit_defaults=True):
 
 # The keys from the environment, and everyone where no key is needed.
 DEFAULT_TENANT = Tenant("default", (), admin=True)
+
+
+def carry_over(before: tuple[Tenant, ...], after: tuple[Tenant, ...]) -> tuple[Tenant, ...]:
+    """`after`, where deleting a tenant opens nothing.
+
+    Without the tenant `default`, the environment's keys would be an admin's again. Without any
+    tenant, no key would be needed.
+    """
+    if not before or any(tenant.name == DEFAULT_TENANT.name for tenant in after):
+        return after
+    listed = [replace(tenant, keys=()) for tenant in before if tenant.name == DEFAULT_TENANT.name]
+    return (*after, *listed) or (DEFAULT_TENANT,)

@@ -239,7 +239,7 @@ async def test_tiny_items_are_read_by_a_helper_of_their_own(gateway, engine, mon
 
 def summarize_many(text, encoding="utf-8"):
     body = text.replace("MANY", "0," * 600_000 + "0").encode(encoding)
-    return summary.summarize(FORWARDED["/v1/responses"], body, "", 0, 5)
+    return summary.summarize(FORWARDED["/v1/responses"], body, summary.Reading(b"", 0, 5))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -296,7 +296,9 @@ def test_the_depth_is_found_without_parsing(value):
 )
 def test_a_form_of_very_many_parts_is_refused(kind, part):
     with pytest.raises(Refusal, match="at most 2000 parts"):
-        summary.summarize(FORWARDED["/v1/audio/translations"], part * 3000, kind, 0, 5)
+        summary.summarize(
+            FORWARDED["/v1/audio/translations"], part * 3000, summary.Reading(kind.encode(), 0, 5)
+        )
 
 
 async def test_a_stream_of_very_many_values_is_not_parsed_to_resume_it(gateway, engine):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.waiting import until
 from warmgate.engine.config.file_watch import Poller
 from warmgate.gateway.server.keys import Keys, KeysError
-from warmgate.routing.protocol.secrets import cluster_tokens, split_secrets
+from warmgate.routing.protocol.secrets import split_secrets
 
 
 @pytest.mark.parametrize(
@@ -35,11 +35,6 @@ def test_a_key_may_hold_anything_but_a_comma(key):
 
 def test_what_may_be_a_comment_ends_its_line():
     assert split_secrets("one#my note, temporary\ntwo") == ["one#my note", "two"]
-
-
-def test_a_token_with_a_comment_is_still_sent_as_running_engines_know_it():
-    tokens = cluster_tokens("old # since May, temporary\nnew")
-    assert tokens == ["old # since May", "old", "new"] == cluster_tokens("\n".join(tokens))
 
 
 def test_a_variable_that_is_all_comment_does_not_leave_the_gateway_open():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.wire import read_answer
 from warmgate.gateway.errors import Refusal
-from warmgate.gateway.request.summary import parse_json, summarize
+from warmgate.gateway.request.summary import Reading, parse_json, summarize
 from warmgate.gateway.routes import FORWARDED
 from warmgate.gateway.stream import events
 from warmgate.gateway.stream.events import EventSplitter
@@ -103,7 +103,7 @@ def test_an_endless_event_is_not_held_for_ever(monkeypatch):
 @given(st.dictionaries(WORDS, JSON), st.sampled_from(list(FORWARDED.values())))
 def test_any_json_gives_a_summary_or_a_4xx(document, route):
     try:
-        prompt = summarize(route, json.dumps(document).encode(), "", 0, 128).prompt
+        prompt = summarize(route, json.dumps(document).encode(), Reading(b"", 0, 128)).prompt
     except Refusal as refusal:
         assert refusal.status == 400
     else:

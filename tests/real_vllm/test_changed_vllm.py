@@ -57,6 +57,7 @@ async def test_it_loses_at_most_resuming_and_status_says_so(launch, chat_model, 
     text = (await assemble(served.url, "chat", body))["choices"][0]["message"]["content"]
     jsonschema.validate(json.loads(text), schema)
     for api, path in PATHS.items():
-        assert await assemble(served.url, api, body := request(api, "Hello", 2))
+        body = request(api, "Hello", 2)
+        assert await assemble(served.url, api, body)
         body.pop("stream_options", None)
         assert http(served.url + path, body | {"stream": False})[0] == 200

@@ -17,8 +17,9 @@ from warmgate.gateway.dialects.chat import Tokens
 from warmgate.gateway.store import conversations
 from warmgate.gateway.store import ledger as ledger_module
 from warmgate.gateway.store.backend import StoreError, Turn, Usage
+from warmgate.gateway.store.files import FIRST_FILE
 from warmgate.gateway.store.ledger import Ledger
-from warmgate.gateway.store.store import FILE_NAME, Store, open_store
+from warmgate.gateway.store.store import Store, open_store
 from warmgate.routing.protocol.table import ResponseSettings, Table
 
 pytestmark = pytest.mark.slow
@@ -70,7 +71,7 @@ async def test_format_1_still_opens(store_url, backend, shared_valkey, tmp_path)
             shared_valkey.client.execute_command(*words)
     else:
         (tmp_path / "state").mkdir()
-        db = sqlite3.connect(tmp_path / "state" / FILE_NAME)
+        db = sqlite3.connect(tmp_path / "state" / FIRST_FILE)
         db.executescript((FORMAT_1 / "sqlite.sql").read_text())
         db.close()
     assert await backend.write_usage(DAY, "w", [Usage("a", "m", 3, 30, 8, 9, 1)]) == 3
@@ -99,7 +100,7 @@ async def test_a_later_format_is_left_alone(store_url, backend, shared_valkey, t
     if store_url:
         shared_valkey.client.set("warmgate:format", 2)
     else:
-        sqlite3.connect(tmp_path / "state" / FILE_NAME).execute("PRAGMA user_version = 2")
+        sqlite3.connect(tmp_path / "state" / FIRST_FILE).execute("PRAGMA user_version = 2")
     for call in (backend.write_usage(DAY, "w", [Usage("a", "m", 1)]), backend.days()):
         with pytest.raises(StoreError, match=r"format 2, .* Upgrade warmgate"):
             await call
@@ -108,7 +109,7 @@ async def test_a_later_format_is_left_alone(store_url, backend, shared_valkey, t
 async def test_the_file_is_private_and_a_damaged_one_is_named(tmp_path):
     ledger = ledger_of(None, tmp_path)
     (tmp_path / "state").mkdir()
-    (file := tmp_path / "state" / FILE_NAME).write_text("not a database " * 99)
+    (file := tmp_path / "state" / FIRST_FILE).write_text("not a database " * 99)
     ledger.add("a", "m", Tokens(5, 0, 1), False)
     await ledger.step()
     assert f"{file} cannot be used: file is not a database" in ledger.warnings[0]

@@ -75,7 +75,10 @@ async def test_totals_are_exact_though_the_store_is_killed_under_load(launch, va
 
 async def test_a_gateway_that_is_killed_has_written_without_being_asked(launch, tmp_path):
     env, file = {"XDG_STATE_HOME": str(tmp_path)}, settings(launch)
-    sim, store = launch.sim("--sim-step-seconds", 0.001), open_store(None, tmp_path / "warmgate")
+    sim, store = (
+        launch.sim("--sim-step-seconds", 0.001),
+        open_store(None, tmp_path / "warmgate/store.sqlite"),
+    )
     for life in (1, 2):
         gateway = launch.proxy([sim.url], "-c", file, env=env)
         stream = await sdk(gateway).chat.completions.create(**chat(stream=True, max_tokens=5))

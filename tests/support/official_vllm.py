@@ -1,7 +1,7 @@
 """The vLLM that GPU users get, on a CPU. `python -m tests.support.official_vllm` prepares it.
 
-Its Python is the official wheel's, unchanged, and so are the libraries that it asks for. PyTorch
-and the compiled kernels are those of the CPU install. Triton's interpreter runs the other kernels.
+Its Python is the official wheel's, but for one call of a kernel, and so are the libraries that it
+asks for. PyTorch and the compiled kernels are the CPU install's. Triton's interpreter runs others.
 """
 
 import fcntl
@@ -90,6 +90,10 @@ def _build(folder, base, version):
     for kernels in borrowed.glob("vllm/*.so"):
         (own / "vllm" / kernels.name).symlink_to(kernels)
     _replace(own / "triton/runtime/interpreter.py", _WIDE_MASK, f"{_WIDE_MASK}.astype(bool)")
+    # The CPU install is too old to have this kernel, so vLLM's own PyTorch code stands in for it.
+    sampler = own / "vllm/v1/sample/ops/topk_topp_sampler.py"
+    kernel, plain = "_cpu_topk_topp_exact_op(logits", "apply_top_k_top_p_pytorch(logits"
+    sampler.write_text(sampler.read_text().replace(kernel, plain))
     # vLLM must take itself for the official build, and warmgate must take it for one for CPUs.
     [metadata] = own.glob("vllm-*.dist-info")
     metadata.rename(aside / metadata.name)

@@ -63,7 +63,7 @@ def store_url(request):
 @pytest.fixture
 async def backend(store_url, tmp_path):
     """The store that the rig's gateways have, if they are given `store_url`."""
-    yield (opened := open_store(store_url, tmp_path / "state"))
+    yield (opened := open_store(store_url, tmp_path / "state/store.sqlite"))
     await opened.aclose()
 
 

@@ -33,11 +33,8 @@
 {{- if and (contains "@" $store) (not (contains "}@" $store)) }}
 {{- fail "config.store holds a password, which the ConfigMap would show. Put it in secrets.storePassword, and write ${STORE_PASSWORD} in its place." }}
 {{- end }}
-{{- if and $values.monitoring.scrapeConfig $hasKeys (not (include "warmgate.secret" (list . "metricsKey"))) }}
-{{- fail "monitoring.scrapeConfig needs secrets.metricsKey: one of the clients' keys, for Prometheus." }}
-{{- end }}
-{{- if and $file.tenants (or $values.monitoring.podMonitor $values.monitoring.scrapeConfig) (not (include "warmgate.secret" (list . "metricsKey"))) }}
-{{- fail "With tenants, monitoring needs secrets.metricsKey: an admin's key, for Prometheus." }}
+{{- if and (or $hasKeys $file.tenants) (or $values.monitoring.podMonitor $values.monitoring.scrapeConfig) (not (include "warmgate.secret" (list . "metricsKey"))) }}
+{{- fail "With keys or tenants, monitoring needs secrets.metricsKey: an admin's key, for Prometheus." }}
 {{- end }}
 
 {{- if eq $values.mode "proxy" }}

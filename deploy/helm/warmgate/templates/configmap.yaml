@@ -5,7 +5,9 @@ metadata:
   name: {{ .Release.Name }}
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "warmgate.labels" . | nindent 4 }}
-data: {{- dict "warmgate.yaml" (include "warmgate.file" .) | toYaml | nindent 2 }}
+{{- /* A ConfigMap is never half written, which YAML's three dots tell warmgate. */}}
+{{- $end := ternary "\n...\n" "" (not (empty (include "warmgate.file" . | fromYaml).tenants)) }}
+data: {{- dict "warmgate.yaml" (print (include "warmgate.file" .) $end) | toYaml | nindent 2 }}
   {{- if eq .Values.mode "ray" }}
   workers.v1.json: {{ include "warmgate.workerGroups" . | quote }}
   {{- end }}
