@@ -53,11 +53,11 @@ groups:
           summary: "The file has a mistake, and the controller could not start with it again."
 
       - alert: WarmgateRevocationsStalled
-        expr: max by (instance, cause) (warmgate_revocations_stalled) == 1
+        expr: max by (instance) (warmgate_revocations_stalled) == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A revoked key may still work at {{ $labels.instance }} ({{ $labels.cause }}). Its log says why."
+          summary: "A revoked key may still work at {{ $labels.instance }}. Its log says why."
 
       - alert: WarmgateControllerDown
         expr: max(up{role="controller"}) == 0

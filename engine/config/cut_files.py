@@ -14,12 +14,15 @@ _CONFIRM = "If that is meant, end the file with a line of three dots (...), or s
 class CutFiles:
     def __init__(self) -> None:
         self._text = ""
-        self._known: dict[str, _Lines] = {}  # of tenants that have left too: a write may go on
+        # Both outlast a file that has lost them, since the write may yet go on.
+        self._lines_seen: set[str] = set()
+        self._known: dict[str, _Lines] = {}
 
     def remember(self, text: str, tenants: Sequence[Tenant]) -> None:
         """Of a file that has come into force."""
         self._text = text
         if tenants:
+            self._lines_seen.update(text.splitlines())
             nodes = _tenants_in(text)[0]
             self._known |= {t.name: _lines(n) for t, n in zip(tenants, nodes, strict=False)}
 
@@ -30,7 +33,7 @@ class CutFiles:
         if not is_at_the_end:
             return ""
         last = text.rpartition("\n")[2]
-        longer = (line for line in self._text.splitlines() if len(line) > len(last))
+        longer = (line for line in self._lines_seen if len(line) > len(last))
         is_new = last.strip() and not self._text.endswith(f"\n{last}")
         if is_new and not nodes[-1].flow_style and any(one.startswith(last) for one in longer):
             return "It seems to end in the middle of a line. If it is whole, add a line break."

@@ -23,10 +23,8 @@ _URL = re.compile(
     r"https?://(?:[\w.~%!$&'()*+,;=:-]*@)?(?:([\w.-]{1,253})|\[([\da-f:.]{2,45})\])(?::\d*)?(?:[/?#]|\Z)",
     re.ASCII | re.IGNORECASE,
 )
-# A key whose letters are escaped could be any of the others.
-_MAY_BE_MEDIA = re.compile(
-    rb'"(?:\w{5}_|file_)?url"\s*:\s*"(?!data:)|"(?:uuid|images|\w{0,9}\\u00[4-7][\w\\]{1,60})"\s*:'
-)
+_MAY_BE_MEDIA = re.compile(rb'"(?:\w{4,5}_)?url"\s*:\s*"(?!data:)|"(?:uuid|images)"\s*:')
+_ESCAPED_LETTER = re.compile(rb"\\u00([5-7][\da-fA-F])")
 
 
 class Media(Struct, frozen=True, gc=False):
@@ -54,7 +52,7 @@ def read_media(document: dict[str, Any], body: bytes, owner: str) -> Media | Non
 
 def check_no_media(body: bytes) -> None:
     """Of a body with too many values to be gone through."""
-    if _MAY_BE_MEDIA.search(body):
+    if _MAY_BE_MEDIA.search(_ESCAPED_LETTER.sub(lambda at: bytes([int(at[1], 16)]), body)):
         raise _refusal("A body of so many values cannot have media by a URL or with a `uuid`.")
 
 

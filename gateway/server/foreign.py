@@ -19,9 +19,12 @@ _OWN_NAMES = ("", "localhost", "*.localhost", socket.gethostname())
 def check_not_foreign(http: web.BaseRequest, settings: GatewaySettings) -> None:
     headers = http.headers
     host, origin = headers.get("Host", ""), headers.get("Origin")
-    if not is_own_host(host, settings.allowed_hosts):
+    name = name_in(host)
+    # Programs use names without a dot, such as a container's, and no website can have one.
+    is_local = "." not in name and not (origin or "Mozilla" in headers.get("User-Agent", ""))
+    if not (is_local or _is_own_name(name, settings.allowed_hosts)):
         message = (
-            f"A gateway without keys does not answer under the name {name_in(host)!r}, which a web "
+            f"A gateway without keys does not answer under the name {name!r}, which a web "
             "page could have chosen. List it in gateway.allowed_hosts, or give the gateway keys."
         )
         raise Refusal(403, "host_not_allowed", message)
@@ -39,10 +42,6 @@ def name_in(host: str) -> str:
     """A Host header without its port."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name[:255]
-
-
-def is_own_host(host: str, allowed: tuple[str, ...]) -> bool:
-    return _is_own_name(name_in(host), allowed)
 
 
 @functools.lru_cache(256)

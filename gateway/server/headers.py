@@ -82,7 +82,7 @@ def tolerate(data: bytes) -> bytes:
     first, *lines = data[:end].split(b"\r\n")
     if not (first.startswith((b"POST /", b"GET /")) and first.endswith(b" HTTP/1.1")):
         return data
-    kept, seen = [first] if has_host else [first, b"Host: 0.0.0.0"], set()
+    kept, seen = [first] if has_host else [first, b"Host: gateway"], set()
     for line in lines:
         name = line.partition(b":")[0].lower()
         if name not in seen or name not in (b"content-type", b"user-agent") or b"\n" in line:

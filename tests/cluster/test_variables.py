@@ -17,7 +17,9 @@ READ_STORE = (
 
 
 def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
-    (talker := launch.folder / "vllm").write_text('#!/bin/sh\necho "Error: $KEY $*"; exit 1\n')
+    (talker := launch.folder / "vllm").write_text(
+        '#!/bin/sh\necho "Error: $KEY $* $(for last; do :; done; cat $last)"; exit 1\n'
+    )
     talker.chmod(0o755)
     (launch.folder / "weights.gguf").touch()
     secrets = {"engine_args": {"otlp_traces_endpoint": "${SECRET}"}, "env": {"KEY": "${SECRET}"}}
@@ -31,11 +33,12 @@ def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
     )
     [good] = served.until_ready(1)
     flags, environment = given_to(good["parts"][0])
-    assert (flags["otlp_traces_endpoint"], environment["KEY"]) == (AT_READER, ON_NODE)
+    assert AT_READER in Path(flags["config"]).read_text() and AT_READER not in str(flags)
+    assert [name for name, value in environment.items() if value == ON_NODE] == ["KEY"]
     [bad] = served.wait(lambda: [r for r in served.replicas(model="bad") if r["last_failure"]])
     assert (
         "Error: ${SECRET} serve" in bad["last_failure"]
-        and "--otlp-traces-endpoint ${SECRET}" in bad["last_failure"]
+        and "otlp-traces-endpoint=${SECRET}" in bad["last_failure"]
     )
     served.wait(
         lambda: "${ONLY_AT_READER} is not set" in served.replicas(model="unset")[0]["reason"]

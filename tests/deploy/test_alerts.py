@@ -27,6 +27,7 @@ CASES = {
     "FileInvalid": ("warmgate_file_valid", "0x30", "1x27 0x3", {}),
     "ControllerDown": ('up{role="controller"}', "1x20 0x10", "1x29 0", {"up": "0x30"}),
     "GatewayDown": ('up{role="gateway",instance="g"}', "1x20 0x10", "1x27 0x3", {"up": "0x30"}),
+    "RevocationsStalled": ('warmgate_revocations_stalled{instance="g"}', "0x27 1x3", "0x29 1", {}),
     "StoreAway": ('warmgate_store_up{instance="g"}', "1x20 0x10", "1x27 0x3", {}),
     "GatewayCutOff": ('warmgate_peers_missing{instance="g"}', "1x30", "0x27 1x3", {}),
 }

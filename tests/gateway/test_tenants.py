@@ -1,12 +1,13 @@
 """What each kind of key can see and do, on every route."""
 
 import base64
+import itertools
 import json
 
 import pytest
 
 from tests.support.gateways import CHAT, TOKEN, chat
-from tests.support.tenants import as_, entry, set_tenants, tenant
+from tests.support.tenants import as_, entry, set_tenants, tenant, with_guarded_engines
 from tests.support.waiting import until
 from warmgate.engine.config.file_watch import Poller
 from warmgate.gateway.errors import Refusal
@@ -35,6 +36,12 @@ JSON_ROUTES = [path for path, route in FORWARDED.items() if not route.upload]
 CACHES = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="99",enable_prefix_caching="%s"} 1'
 
 
+async def read_by(gateway):
+    """Once it has read its engines' metrics."""
+    await until(lambda: all(r.reading.cache_tokens for r in gateway.inner.router.replicas.values()))
+    return gateway
+
+
 async def ask(gateway, path, model, headers):
     if not FORWARDED[path].upload:
         return await gateway.post(chat(model=model), path, headers)
@@ -44,8 +51,9 @@ async def ask(gateway, path, model, headers):
 
 @pytest.mark.parametrize("kind", KEYS)
 async def test_every_route_with_every_kind_of_key(rig, kind):
-    shared, other = await rig.upstream(metrics=""), await rig.upstream(models=["confidential"])
-    gateway = await rig.gateway(shared, other, env=OLD_KEY | TOKEN, tenants=TENANTS)
+    shared = await rig.upstream(metrics=CACHES % False)
+    other = await rig.upstream(models=["confidential"], metrics=CACHES % False)
+    gateway = await read_by(await rig.gateway(shared, other, env=OLD_KEY | TOKEN, tenants=TENANTS))
     assert (await gateway.post(chat(model="confidential"), CHAT, as_("confidential-team"))).ok
     headers = KEYS[kind] | {"x-warmgate-explain": "1", "X-Forwarded-For": "192.0.2.1"}
     is_admin = kind in ("old", "admin")
@@ -124,16 +132,13 @@ async def test_tenants_change_while_it_serves(rig, gateway):
     assert await statuses() == [401, 404, 200]
 
 
-async def test_the_old_keys_can_move_to_a_tenant_or_be_given_terms(rig, engine):
-    env = {"WARMGATE_API_KEYS": "sk-old, sk-moved"}
-    gateway = await rig.gateway(engine, env=env, tenants=[tenant("moved")])
-
-    async def statuses():
-        return [(await gateway.get("/status", headers=as_(n))).status for n in ("old", "moved")]
-
-    assert await statuses() == [200, 403]
-    set_tenants(gateway, tenant("default", keys=[]), tenant("moved", admin=True))
-    assert await statuses() == [403, 200]
+async def test_the_old_keys_can_be_given_terms_which_outlast_their_deletion(rig, engine):
+    gateway = await rig.gateway(engine, env=OLD_KEY, tenants=[tenant("a")])
+    statuses = []
+    for default in ([], [{}], [], [{"admin": True}]):
+        set_tenants(gateway, tenant("a"), *(tenant("default", keys=[], **one) for one in default))
+        statuses.append((await gateway.get("/status", headers=as_("old"))).status)
+    assert statuses == [200, 403, 403, 200]
 
 
 def test_a_gateway_beyond_loopback_stays_shut_when_the_file_loses_its_tenants():
@@ -195,7 +200,7 @@ def priority_at(seen):
 async def test_a_client_can_lower_its_priority_and_never_raise_it(
     rig, engine, own, headers, fields, expected
 ):
-    gateway = await rig.gateway(engine, tenants=[tenant("a", priority=own)])
+    gateway = await rig.gateway(engine, tenants=[tenant("a", priority=own, private_cache=False)])
     for path in (path for path in JSON_ROUTES if FORWARDED[path].computes):
         assert (await gateway.post(chat(**fields), path, as_("a") | headers)).ok
         assert priority_at(engine.seen[-1]) == expected, path
@@ -224,15 +229,16 @@ async def test_a_priority_that_does_not_exist_is_refused(gateway):
 
 
 async def test_a_body_is_left_alone_where_nothing_needs_changing(rig, engine):
-    gateway = await rig.gateway(engine, tenants=[tenant("a", priority="high")])
+    gateway = await rig.gateway(engine, tenants=[tenant("a", priority="high", private_cache=False)])
     body = b'{ "model" : "m",\n"cache_salt": "mine", "seed": 18446744073709551617 }'
     await gateway.post(body, CHAT, as_("a"))
     assert engine.seen[0].body == body
 
 
-async def test_no_client_can_send_the_salt_of_a_private_cache(rig, engine):
-    tenants = [tenant("a", private_cache=True), tenant("b", private_cache=True), tenant("open")]
-    one, two = await rig.peers(2, engine, tenants=tenants)
+async def test_no_client_can_send_the_salt_of_a_private_cache(rig):
+    engine = await rig.upstream(metrics=CACHES % False)
+    tenants = [tenant("a"), tenant("b"), tenant("open", private_cache=False)]
+    one, two = [await read_by(each) for each in await rig.peers(2, engine, tenants=tenants)]
 
     async def salt(name, path=CHAT, gateway=one, **fields):
         assert (await gateway.post(chat(**fields), path, as_(name))).ok
@@ -260,11 +266,32 @@ async def test_a_private_prefix_is_no_part_of_anothers_routing(rig, engine):
     assert [await is_warm(name) for name in "aabc"] == [False, True, False, True]
 
 
-@pytest.mark.parametrize("caches", [True, False])
-async def test_a_route_without_a_salt_is_private_only_where_nothing_is_cached(rig, caches):
-    engine = await rig.upstream(metrics=CACHES % caches)
-    gateway = await rig.gateway(engine, tenants=[tenant("a", private_cache=True), tenant("b")])
-    await until(lambda: gateway.inner.router.replicas[engine.url].reading.cache_tokens)
+@pytest.mark.parametrize(
+    ("metrics", "status"),
+    [
+        (CACHES % False, 200),
+        ((CACHES % True).replace("99", "1"), 200),  # an encoder
+        (CACHES % True, 400),
+        (CACHES.replace(',enable_prefix_caching="%s"', ""), 400),
+        ((CACHES % True).replace("99", "None"), 400),
+        ("", 400),
+        (None, 400),
+    ],
+)
+async def test_a_route_without_a_salt_needs_proof_that_nothing_is_cached(rig, metrics, status):
+    engine = await rig.upstream(metrics=metrics)
+    gateway = await rig.gateway(engine, tenants=[tenant("a"), tenant("b", private_cache=False)])
+    await until(lambda: engine.scrapes > (metrics is not None))
     for path in ("/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations"):
-        assert (await ask(gateway, path, "m", as_("a"))).status == (400 if caches else 200)
+        assert (await ask(gateway, path, "m", as_("a"))).status == status
         assert (await ask(gateway, path, "m", as_("b"))).ok
+
+
+async def test_our_own_engines_are_told_the_salt_on_every_route(rig, engine):
+    gateway = await rig.gateway(engine, tenants=[tenant("a"), tenant("b", private_cache=False)])
+    with_guarded_engines(gateway)
+    await gateway.post(chat(), CHAT, as_("a"))
+    salt = json.loads(engine.seen[0].body)["cache_salt"]
+    for path, name in itertools.product(FORWARDED, "ab"):
+        assert (await ask(gateway, path, "m", as_(name) | {"x-warmgate-salt": "theirs"})).ok
+        assert engine.seen[-1].headers.getall("x-warmgate-salt", []) == [salt] * (name == "a")

@@ -1,13 +1,15 @@
-"""Each API and kind of answer, for tenants, on one real engine. `thinking/` resumes them."""
+"""Each API and kind of answer, for tenants, on one real engine. `thinking/` adds reasoning."""
 
 import asyncio
 import json
 import re
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 from tests.support.gateways import chat
+from tests.support.models import CHAT_MODEL, downloaded
 from tests.support.processes import http, warmgate
 from tests.support.ray_cluster import given_to
 from tests.support.tenants import entry
@@ -15,12 +17,12 @@ from tests.support.thinking import (
     CALL,
     ENGINE_ARGS,
     PATHS,
-    assemble,
     request,
     schema_of,
-    thinking_model,
+    streamed_and_whole,
 )
 from tests.support.waiting import until
+from warmgate.gateway.routes import FORWARDED
 from warmgate.routing.protocol.secrets import key_hash
 
 pytestmark = pytest.mark.vllm
@@ -28,7 +30,6 @@ CITY = schema_of("city")
 SLOTS = 6
 KINDS = {
     "text": {"prompt": "Say hello.", "max_tokens": 4},
-    "reasoning": {"prompt": "Think. Name three fruits.", "max_tokens": 4},
     "schema": {"prompt": "Give facts about Paris as JSON.", "max_tokens": 40, "schema": CITY},
     "forced call": {"prompt": "Give facts about Paris.", "max_tokens": 60, "tool": CITY},
     "free call": {"prompt": CALL, "max_tokens": 60, "tool": CITY},
@@ -37,38 +38,17 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def served(launch_once):
-    source = thinking_model(launch_once.folder / "model")
-    model = {"name": "m", "source": str(source), "env": {"VLLM_SERVER_DEV_MODE": "1"}}
-    model["engine_args"] = ENGINE_ARGS | {"max_num_seqs": SLOTS}
-    tenants = [entry(name, private_cache=True) for name in ("none", "a", "b", "counted")]
+    model = {"name": "m", "source": downloaded(CHAT_MODEL), "env": {"VLLM_SERVER_DEV_MODE": "1"}}
+    model["engine_args"] = ENGINE_ARGS | {"max_num_seqs": SLOTS, "reasoning_parser": None}
+    tenants = [entry(name) for name in ("none", "a", "b", "counted")]
     tenants[0] |= {"keys": [key_hash("none")], "admin": True}
     served = launch_once.serve("-c", launch_once.file(model, tenants=tenants)).ready(500)
     served.engine = served.replicas()[0]["url"]
     return served
 
 
-def said(api, answer):
-    """The text, the reasoning, the calls' arguments, and the number of tokens."""
-    if api == "chat":
-        message = answer["choices"][0]["message"]
-        calls = [json.loads(one["function"]["arguments"]) for one in message["tool_calls"] or ()]
-        found = message["content"], message.get("reasoning"), calls
-        return *(one or None for one in found), answer["usage"]["completion_tokens"]
-    items = answer["output" if api == "responses" else "content"]
-    parts = [part for item in items for part in item.get("content") or [item]]
-
-    def joined(*kinds):
-        texts = (one.get("text") or one.get("thinking") for one in parts if one["type"] in kinds)
-        return "".join(filter(None, texts)) or None
-
-    calls = [json.loads(one["arguments"]) for one in parts if one["type"] == "function_call"]
-    calls += [one["input"] for one in parts if one["type"] == "tool_use"]
-    found = joined("text", "output_text"), joined("thinking", "reasoning_text"), calls or None
-    return *found, answer["usage"]["output_tokens"]
-
-
-def test_its_trial_has_proven_replay(served):
-    assert not [text for text in served.status()["warnings"] if "replay" in text]
+def test_its_trials_have_proven_replay_and_the_guard_of_media(served):
+    assert not [text for text in served.status()["warnings"] if "The engine of" in text]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -78,24 +58,16 @@ async def test_every_api_gives_it_streamed_and_not(served, kind):
         if kind == "free call":
             del body["tool_choice"]
             body["tools"][0].get("function", body["tools"][0]).pop("strict")
-        whole = {key: value for key, value in body.items() if not key.startswith("stream")}
-        streamed, (status, _, answer) = await asyncio.gather(
-            assemble(served.url, api, body),
-            asyncio.to_thread(http, served.url + PATHS[api], whole, "none"),
-        )
-        assert status == 200, answer
-        answer = json.loads(answer)
-        answer.get("choices", [{}])[0].get("message", {}).setdefault("tool_calls", None)
-        return said(api, streamed), said(api, answer)
+        return await streamed_and_whole(served.url, api, body)
 
     for streamed, whole in await asyncio.gather(*map(both_ways, PATHS)):
         text, reasoning, calls, tokens = whole
         assert streamed[1:] == whole[1:] and 0 < tokens <= KINDS[kind]["max_tokens"]
-        assert bool(reasoning) == (kind == "reasoning")
+        assert not reasoning
         if "call" in kind:
             jsonschema.validate(calls[0], CITY)
         else:
-            assert streamed[0] == text and (text or reasoning)
+            assert streamed[0] == text and text
         if kind == "schema":
             jsonschema.validate(json.loads(text), CITY)
 
@@ -168,3 +140,15 @@ def test_the_guard_closes_every_route(served):
     assert {"/invocations", "/pause", "/metrics"} <= paths
     for path in paths - {"/health"} | {"/warmgate/replay"}:
         assert http(served.engine + path)[0] == http(served.engine + path, {}, "sk-a")[0] == 401
+
+
+def test_every_field_of_its_requests_has_been_decided_on(served):
+    """A field that a new vLLM adds is for `gateway/request/steering.py`, or for the list."""
+    spec = json.loads(http(f"{served.engine}/openapi.json", key=served.token)[2])
+    bodies = str([route for path, route in spec["paths"].items() if path in FORWARDED])
+    schemas = spec["components"]["schemas"]
+    requests = [name for name in re.findall(r"schemas/(\w+)", bodies) if name.endswith("Request")]
+    fields = {field for name in requests for field in schemas[name]["properties"]}
+    listed = Path(__file__).with_name("request_fields.txt").read_text()
+    assert "kv_transfer_params" in fields
+    assert fields - set(re.sub("#.*", "", listed).split()) == set()

@@ -14,6 +14,7 @@ from tests.support.processes import warmgate
 from warmgate.engine.config.config_file import load_config
 from warmgate.engine.config.engine_args import flag_of, objection
 from warmgate.engine.config.vllm_options import SHORT, known_options, option_name
+from warmgate.engine.node.engine_secrets import hide_secrets
 
 pytestmark = pytest.mark.vllm
 # By kind: what the file says, and the flags that a person would type for it. F is the flag.
@@ -120,3 +121,14 @@ def test_it_takes_the_commands_that_plan_shows(parser, line, tmp_path):
     for part in replica["parts"]:
         found = parser(part["command"][1:])
         assert "error" not in found and not {"headless", "api_server_count"} <= found.keys()
+
+
+def test_options_with_a_secret_mean_the_same_from_their_file(parser, tmp_path, monkeypatch):
+    monkeypatch.setenv("S", "a_b.c=d")
+    line = '{otlp_traces_endpoint: "-${S}", middleware: ["${S}", "x${S}"], seed: 3, '
+    line += 'hf_overrides: {a: "${S}"}, '
+    line += 'allowed_media_domains: [a, "${S}"], override_generation_config.a: "${S}"}'
+    command = ["serve", "a/b", *from_file(tmp_path, line)]
+    hidden = hide_secrets(command, load_config(tmp_path / "w.yaml").models[0], tmp_path / "s")
+    meant, found = parser(command), parser(hidden)
+    assert "a_b" not in str(hidden) and "error" not in meant and found == meant

@@ -32,7 +32,7 @@ def model(name="m", version=1, load_seconds=3, broken=False, **keys):
 class File:
     """As the controller sees a `FileWatch`."""
 
-    config, note, is_valid, is_still = Config(), "", True, True
+    config, name, note, is_valid, is_still = Config(), "", "", True, True
 
     async def follow(self):
         pass

@@ -15,7 +15,7 @@ from tests.support.waiting import free_port, require, wait_for
 from warmgate.gateway.store.store import open_store
 
 PASSWORD = "s3cret/pass@word"
-TENANTS = [tenant("a", admin=True), tenant("b")]
+TENANTS = [tenant("a", admin=True, private_cache=False), tenant("b")]
 TENANTS_IN_A_FILE = [entry("a", admin=True), entry("b")]
 A, B = as_("a"), as_("b")
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")

@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 from msgspec.structs import replace
 
+from warmgate.routing.protocol.table import ModelEntry
 from warmgate.routing.protocol.tenants import Tenant
 
 
@@ -24,3 +25,9 @@ def as_(name):
 
 def set_tenants(gateway, *tenants):
     gateway.inner.apply(replace(gateway.inner.catalog.table, tenants=tenants))
+
+
+def with_guarded_engines(gateway):
+    """As a controller says of the engines that it has started."""
+    models = (ModelEntry("m", is_guarded=True),)
+    gateway.inner.apply(replace(gateway.inner.catalog.table, models=models))

@@ -1,5 +1,6 @@
 """A small real model that reasons, and requests for each kind of answer in each API."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import huggingface_hub
 import openai
 
 from tests.support.models import CHAT_MODEL, downloaded
+from tests.support.processes import http
 
 ENGINE_ARGS = {
     "reasoning_parser": "deepseek_r1",
@@ -120,6 +122,8 @@ async def assemble(url, api, body, seen=None):
     async with client, route.stream(**named, extra_body=body) as stream:
         async for event in stream:
             seen.append(event)
+        if seen[-1].type == "response.incomplete":  # The SDK's helper takes only a completed one.
+            return seen[-1].response.model_dump(warnings=False)
         try:
             answer = await getattr(stream, final)()
         except openai.LengthFinishReasonError as error:
@@ -139,3 +143,34 @@ def without_names(value):
     names = {"id", "item_id", "call_id", "signature", "created", "created_at"}
     names |= {"prompt_tokens_details", "input_tokens_details"}
     return {key: without_names(one) for key, one in value.items() if key not in names}
+
+
+def _said(api, answer):
+    """The text, the reasoning, the calls' arguments, and the number of tokens."""
+    if api == "chat":
+        message = answer["choices"][0]["message"]
+        calls = [
+            json.loads(one["function"]["arguments"]) for one in message.get("tool_calls") or ()
+        ]
+        found = message["content"], message.get("reasoning"), calls
+        return *(one or None for one in found), answer["usage"]["completion_tokens"]
+    items = answer["output" if api == "responses" else "content"]
+    parts = [part for item in items for part in item.get("content") or [item]]
+
+    def joined(*kinds):
+        texts = (one.get("text") or one.get("thinking") for one in parts if one["type"] in kinds)
+        return "".join(filter(None, texts)) or None
+
+    calls = [json.loads(one["arguments"]) for one in parts if one["type"] == "function_call"]
+    calls += [one["input"] for one in parts if one["type"] == "tool_use"]
+    found = joined("text", "output_text"), joined("thinking", "reasoning_text"), calls or None
+    return *found, answer["usage"]["output_tokens"]
+
+
+async def streamed_and_whole(url, api, body):
+    whole = {key: value for key, value in body.items() if not key.startswith("stream")}
+    streamed, (status, _, answer) = await asyncio.gather(
+        assemble(url, api, body), asyncio.to_thread(http, url + PATHS[api], whole, "none", 300)
+    )
+    assert status == 200, answer
+    return _said(api, streamed), _said(api, json.loads(answer))

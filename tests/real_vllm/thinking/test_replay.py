@@ -13,7 +13,15 @@ import pytest
 from tests.support.gateways import JSON, TOKEN
 from tests.support.processes import http
 from tests.support.recorded import meaning, notes_of, without_notes
-from tests.support.thinking import CALL, PATHS, assemble, request, schema_of, without_names
+from tests.support.thinking import (
+    CALL,
+    PATHS,
+    assemble,
+    request,
+    schema_of,
+    streamed_and_whole,
+    without_names,
+)
 from tests.support.waiting import until
 from warmgate.engine.node.guard.warmgate_replay import notes
 
@@ -63,6 +71,12 @@ async def ask(served):
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(120)) as session:
         yield ask
+
+
+@pytest.mark.parametrize("api", PATHS)
+async def test_reasoning_is_the_same_streamed_and_not(served, api):
+    streamed, whole = await streamed_and_whole(served.url, api, request(api, FRUITS, 4))
+    assert streamed == whole and whole[1] and not whole[0]
 
 
 async def test_another_engine_writes_the_same_stream_from_the_notes(ask):
