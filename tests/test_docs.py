@@ -21,7 +21,9 @@ from warmgate.engine.control.metrics import ControllerMetrics
 from warmgate.engine.decisions.cluster import load_cluster
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+}
 SCHEMA = json.loads(json.dumps(schema()))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 
