@@ -80,6 +80,7 @@ class Setting:
     restart_at: float | None = None  # the first gateway loses all that it knows
     last_joins_at: float = 0  # the last replica
     tenants: int = 0  # each request of a trace is that of a random one
+    reports_hits: bool = False  # Answers say how much of their prompt was cached.
     seed: int = 1
 
 
@@ -207,6 +208,8 @@ class Simulation:
                 gateway.serve()
 
         def end(reply_bytes: int) -> None:
+            if self._setting.reports_hits:
+                flight.note_found(job.cached_tokens / job.prompt_tokens)
             outcome.duration.append(self._since(ticket.since))
             gateway.router.release(flight, reply_bytes, clock.now)
             gateway.serve()

@@ -174,7 +174,7 @@ def test_a_stored_chain_is_the_conversation_sent_whole(counting):
     call = {"type": "function_call", "call_id": "c", "name": "age", "arguments": "{}"}
     items = [call, {"type": "function_call_output", "call_id": "c", "output": "36"}]
     with sdk.responses.stream(input=items, previous_response_id=first.id, **greedy) as stream:
-        second = stream.get_final_response()
+        second = [*stream][-1].response
     question = {"role": "user", "content": "What is my name?"}
     third = sdk.responses.create(input=[question], previous_response_id=second.id, **greedy)
     said = [{"role": "assistant", "content": one.output_text} for one in (first, second)]
