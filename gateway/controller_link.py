@@ -10,7 +10,6 @@ import msgspec
 
 from ..routing.protocol import table
 from ..routing.protocol.table import GatewayReport, ModelReport, ReplicaReport, Table
-from ..routing.protocol.tenants import KNOWS_TENANTS
 from . import clock
 from .app import Gateway
 from .upstream.pool import describe_link_failure
@@ -95,6 +94,5 @@ def _describe(gateway: Gateway, host: str, port: int) -> GatewayReport:
         replicas,
         models,
         warnings,
-        knows=(KNOWS_TENANTS,),
         adapter_problems=gateway.adapters.problems(),
     )

@@ -31,8 +31,6 @@ Replicas = Annotated[int, Meta(ge=1, le=MOST_REPLICAS)]
 # `_files` is found anew by each reader. What the user wrote says whether two specs run alike.
 _NOT_THE_ENGINES = ("replicas", "max_requests", "policy", "start_seconds", "aliases", "_files")
 _OF_ADAPTERS = ("adapters", "adapter_folder", "_takes_adapters")  # see `ModelSpec.differences`
-# At these values they are no part of a version, which so stays the same as under 0.1.0.
-_ADDED_LATER = {"data_parallel": 1}
 _ADAPTER_SLOTS = 4
 # Options under which the same prompt could mean, or lead to, another text.
 _OF_THE_WEIGHTS = ("revision", "tokenizer", "template", "quantization", "dtype", "lora", "overrid")
@@ -123,8 +121,7 @@ class ModelSpec(Struct, frozen=True):
     @property
     def version(self) -> str:
         """It differs for two specs that do not run alike."""
-        pairs = ((key, getattr(self, key)) for key in self._engines_keys)
-        own = [value for key, value in pairs if (key, value) not in _ADDED_LATER.items()]
+        own = [getattr(self, key) for key in self._engines_keys]
         return xxh3_64_hexdigest(repr(own).encode())
 
     def differences(self, other: "ModelSpec") -> list[str]:

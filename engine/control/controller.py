@@ -43,8 +43,14 @@ class Controller:
         self.started = self.clock.now()
         self.has_adopted = self.has_acted = False
         self.gateways = Gateways(self.clock)
-        self.nodes = Nodes(ray, self._specs, self._gateway_order, not options.is_private)
-        self.nodes.is_needed, self.nodes.control_port = self._needs_actor, options.control_port
+        self.nodes = Nodes(
+            ray,
+            self._specs,
+            self._gateway_order,
+            not options.is_private,
+            self._needs_actor,
+            options.control_port,
+        )
         self._listening = file.config.gateway
         self._lease = lease
         self._files = ModelFiles(self.nodes)
@@ -119,8 +125,6 @@ class Controller:
         self.nodes.set_drains(notes.drained, notes.leaving)
         self.nodes.groups = read_groups()
         await self.nodes.refresh()
-        if not self.options.is_private:
-            await self.ray.forget_total()
         runs = await Run.find_all(self.nodes)
         adopted = [run.record.spec for run in runs]
         for spec in (*self._files.as_run(self.config.models, adopted), *adopted):

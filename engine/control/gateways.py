@@ -19,12 +19,10 @@ from ...routing.protocol.table import (
     CONTROL_PROTOCOL,
     Figures,
     GatewayReport,
-    ModelEntry,
     ReplicaReport,
     Table,
     Waits,
 )
-from ...routing.protocol.tenants import KNOWS_TENANTS
 from ..decisions.outliers import Outlier
 from ..decisions.scaling import Load
 from ..node.machine import http_url
@@ -32,7 +30,10 @@ from .clock import Clock
 
 _FRESH_SECONDS = 3.0
 _IN_USE_SECONDS = 60.0
-_TOO_OLD = "is of a release that cannot enforce tenants, so it serves nobody until it is upgraded."
+_OTHER_RELEASE = (
+    "is of another release. It serves on with the replicas and the keys that it last knew, even "
+    "revoked ones, until it is upgraded."
+)
 
 Urls = tuple[str, ...]  # of one replica: one for each data-parallel rank
 
@@ -66,8 +67,8 @@ class Gateways:
         self._clock = clock
         self.links: dict[object, GatewayLink] = {}  # by connection, from its first report on
         self.changed = asyncio.Event()
-        self._table, self._published = b"", asyncio.Event()
-        self._closed_table = b""  # while there are tenants, for a gateway that would ignore them
+        self.table, self._published = b"", asyncio.Event()
+        self._refused_at: dict[str, float] = {}  # By address, for speaking another protocol.
         self._arrivals = Counter[str]()  # by model, since `load` was last asked
 
     @property
@@ -75,8 +76,11 @@ class Gateways:
         oldest = self._clock.now() - _FRESH_SECONDS
         return [link for link in self.links.values() if link.heard_at > oldest]
 
-    def _is_shut_out(self, link: GatewayLink) -> bool:
-        return bool(self._closed_table) and KNOWS_TENANTS not in link.report.knows
+    @property
+    def of_other_releases(self) -> list[str]:
+        """The addresses of gateways that get no table, and so know only the replicas they had."""
+        oldest = self._clock.now() - _IN_USE_SECONDS / 4
+        return [remote for remote, at in self._refused_at.items() if at > oldest]
 
     def _about(self, *urls: str) -> list[ReplicaReport]:
         reports = (link.report.replicas for link in self._fresh)
@@ -88,8 +92,7 @@ class Gateways:
     def _can_reach(self, url: str) -> bool:
         """Every gateway has tried it, and some have succeeded."""
         states = [one.state for one in self._about(url) if one.state != "new"]
-        users = sum(not self._is_shut_out(link) for link in self._fresh)
-        return len(states) == users and (not states or "serving" in states)
+        return len(states) == len(self._fresh) and (not states or "serving" in states)
 
     def suspect(self, urls: Urls) -> bool:
         return any(one.state == "suspect" for one in self._about(*urls))
@@ -120,12 +123,8 @@ class Gateways:
             hosts = [g.remote for g in fresh if text in g.report.warnings]
             said.append(f"The gateway{'s' * (len(hosts) > 1)} on {', '.join(hosts)}: {text}")
         of_adapters = {name: why for g in fresh for name, why in g.report.adapter_problems.items()}
-        old = filter(self._is_shut_out, fresh)
-        return [
-            *(f"The gateway on {g.remote}, port {g.report.port}, {_TOO_OLD}" for g in old),
-            *said,
-            *of_adapters.values(),
-        ]
+        old = (f"The gateway on {remote} {_OTHER_RELEASE}" for remote in self.of_other_releases)
+        return [*old, *said, *of_adapters.values()]
 
     def have_left(self, urls: Urls) -> bool:
         return all(one.state == "draining" and not one.own for one in self._about(*urls))
@@ -164,20 +163,17 @@ class Gateways:
         return Load(max(requests, min(1, self._arrivals.pop(model, 0))), is_complete)
 
     def publish(self, table: Table) -> None:
-        self._table = msgspec.json.encode(table)
-        self._closed_table = msgspec.json.encode(_closed(table)) if table.tenants else b""
+        self.table = msgspec.json.encode(table)
         self._published.set()
         self._published.clear()
 
-    def table_for(self, connection: object) -> bytes:
-        """Empty while there is none yet, or while its first report must say which it gets."""
-        if link := self.links.get(connection):
-            return self._closed_table if self._is_shut_out(link) else self._table
-        return b"" if self._closed_table else self._table
+    def refuse(self, remote: str) -> None:
+        self._refused_at[remote] = self._clock.now()
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(protocols=[CONTROL_PROTOCOL], heartbeat=5, timeout=0.5)
         if socket.can_prepare(request).protocol != CONTROL_PROTOCOL:
+            self.refuse(request.remote or "")
             raise web.HTTPBadRequest(text=f"This controller speaks {CONTROL_PROTOCOL}.")
         await socket.prepare(request)
         sending = asyncio.create_task(self._send_tables(socket))
@@ -208,15 +204,9 @@ class Gateways:
         sent = b""  # so a controller just started sends none: an empty one would stop serving
         with contextlib.suppress(ConnectionError):
             while True:
-                while (table := self.table_for(socket)) not in (b"", sent):
-                    await socket.send_bytes(sent := table)
+                while self.table != sent:
+                    await socket.send_bytes(sent := self.table)
                 await self._published.wait()
-
-
-def _closed(table: Table) -> Table:
-    """With no replica, a gateway is not ready, and answers each request with the reason."""
-    models = tuple(ModelEntry(model.name, f"this gateway {_TOO_OLD}") for model in table.models)
-    return Table(table.gateway, table.routing, models, peers=table.peers)
 
 
 def _suspects(report: GatewayReport) -> set[str]:

@@ -54,7 +54,7 @@ class Model:
 
     @property
     def stale(self) -> list[Replica]:
-        return [replica for replica in self.replicas if not replica.spec.runs_like(self.target)]
+        return [r for r in self.replicas if r.is_outdated or not r.spec.runs_like(self.target)]
 
     @property
     def holders(self) -> list[Replica]:
@@ -127,7 +127,7 @@ class Model:
             source=self.target.source,
             max_length=max_length,
             live=live,
-            is_guarded=all(r.run.is_guarded for r in own if r.run and r.state in IN_THE_TABLE),
+            is_guarded=not any(r.run.is_outdated for r in own if r.run and r.state in IN_THE_TABLE),
         )
 
     def is_hopeless(self, replica: Replica) -> bool:
@@ -202,5 +202,5 @@ class Model:
         elif self.can_go_back and (broken := next((r for r in new if r.is_broken), None)):
             self.discarded = broken.id
             self.stop_roll(Cause.DID_NOT_START.of(broken.id, broken.last_failure), for_now=False)
-        if new == replicas and all(replica.is_ready for replica in replicas):
+        if not self.stale and all(replica.is_ready for replica in replicas):
             self.is_replacing = False

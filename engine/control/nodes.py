@@ -90,8 +90,10 @@ class LiveNode:
     @property
     def is_outdated(self) -> bool:
         """Its actor runs another release than is installed there."""
-        software, report = self.software, self.report
-        return bool(software and report and software.versions["warmgate"] != report.release)
+        if not ((software := self.software) and (report := self.report)):
+            return False
+        installed = software.versions["warmgate"], software.protocol
+        return installed != (report.release, report.protocol)
 
     def versions(self) -> dict[str, str]:
         found = dict(self.software.versions) if self.software else {}
@@ -144,6 +146,8 @@ class Nodes:
         specs: Callable[[], Sequence[ModelSpec]],
         gateway_for: Callable[[LiveNode], GatewayOrder | None] | None = None,
         compare_software: bool = True,
+        is_needed: Callable[[LiveNode], bool] = lambda _: True,
+        control_port: int = 0,
     ) -> None:
         """Without `gateway_for`, it only looks: its actors end with us, and disturb none."""
         self.ray, self.clock = ray, ray.clock
@@ -151,8 +155,7 @@ class Nodes:
         self.by_id: dict[str, LiveNode] = {}  # in the order in which they were first seen
         self.drained = frozenset[str]()  # names
         self.leaving = frozenset[str]()  # Ray's ids
-        self.is_needed: Callable[[LiveNode], bool] = lambda _: True
-        self.control_port = 0
+        self._is_needed, self.control_port = is_needed, control_port
         self.groups: Sequence[Group] | None = None  # of workers that can grow, if the chart tells
         self._specs, self._gateway_for = specs, gateway_for
         self._compare_software = compare_software
@@ -264,7 +267,7 @@ class Nodes:
     async def _follow(self, node: LiveNode) -> None:
         needed_at = self.clock.now()
         while True:
-            if node.trouble or node.asked != self._specs() or self.is_needed(node):
+            if node.trouble or node.asked != self._specs() or self._is_needed(node):
                 needed_at = self.clock.now()
             try:
                 if self.clock.now() - needed_at < _REST_SECONDS:
@@ -298,7 +301,7 @@ class Nodes:
             await self._renew(node)
 
     def _may_renew(self, node: LiveNode) -> bool:
-        """Our own goes first: it was upgraded last, and may be out of the load balancer."""
+        """Our own goes first: it was just upgraded, and may be out of the load balancer."""
         if not (node.report and node.report.gateway_pid):
             return True
         own = self.by_id.get(self.ray.node_id, node)

@@ -81,9 +81,6 @@ class Ray(Protocol):
 
     async def cancel_request(self, request: str) -> None: ...
 
-    async def forget_total(self) -> None:
-        """Release 0.1 asked the autoscaler for a total, which would keep its nodes for ever."""
-
     async def answer(self, question: Awaitable[T], seconds: float) -> T:
         try:
             return await self.clock.within(seconds, question)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.autoscaler.sdk import request_resources
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import (
@@ -167,9 +166,6 @@ class RealRay(Ray):
     async def cancel_request(self, request: str) -> None:
         await self._do(lambda: ray.util.remove_placement_group(self._requests[request]))
         del self._requests[request]
-
-    async def forget_total(self) -> None:
-        await self._do(lambda: request_resources(bundles=[]))
 
     async def _do(self, function: Callable[[], T], seconds: float = 30) -> T:
         """Not in an executor: a call into a lost Ray never returns, and would block our exit."""

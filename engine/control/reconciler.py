@@ -67,7 +67,7 @@ class Reconciler:
 
     def _member(self, model: Model, replica: Replica, frees_room: bool) -> Member:
         figures = self._gateways.figures(replica.urls)
-        is_stale = not replica.spec.runs_like(model.target)
+        is_stale = replica.is_outdated or not replica.spec.runs_like(model.target)
         is_drained = replica.is_drained
         # Once it has been reached it counts as serving, or a gateway that joins would condemn it.
         replica.was_reached = replica.is_ready and (

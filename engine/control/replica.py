@@ -112,6 +112,12 @@ class Replica:
         return any(node.is_drained for node in self.nodes)
 
     @property
+    def is_outdated(self) -> bool:
+        """It is replaced for that only once every gateway would hear of its successor."""
+        is_old = self.run is not None and self.run.is_outdated
+        return is_old and not self._context.gateways.of_other_releases
+
+    @property
     def awaits_node(self) -> bool:
         return self.growth.cause is Cause.NODE_COMING
 

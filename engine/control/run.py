@@ -17,6 +17,7 @@ from ..decisions.model_facts import Inspection
 from ..node.launch import Launch
 from ..node.machine import http_url
 from ..node.node_actor import NodeActor
+from ..node.node_probe import ACTOR_PROTOCOL
 from ..node.rank_actor import Allocation, RankActor, RankReport, Setup
 from .nodes import LiveNode, Nodes
 from .ray_api import Actor, CallFailed
@@ -117,13 +118,11 @@ class Run:
             log_name = f"{self.record.replica}.rank{rank}"
             setups.append(Setup(record, log_name, self.id, control_port, ports, *roles))
         self._allocate(await self.call_all("prepare", setups, _ACTOR_START_SECONDS))
-        for rank, given in enumerate(self.allocations):
-            if is_group and not given.rpc_port:
-                raise RunFailed(Cause.NO_DATA_PARALLEL.of(self.parts[rank].node), is_certain=True)
 
     @property
-    def is_guarded(self) -> bool:
-        return bool(self.reports) and all(report.is_guarded for report in self.reports)
+    def is_outdated(self) -> bool:
+        """Another release started it, so its engine lacks what our gateways count on."""
+        return any(report.protocol != ACTOR_PROTOCOL for report in self.reports)
 
     def launches(
         self, inspection: Inspection, token: str, threads: list[int], config: Config
@@ -152,7 +151,7 @@ class Run:
         self.reports = [msgspec.json.decode(answer, type=RankReport) for answer in answers]
         for rank, report in enumerate(self.reports):
             if report.problem:
-                where, summary = self._where(rank), report.summary or "failed"
+                where, summary = self._where(rank), report.summary
                 reason = Reason(Cause.ENGINE_FAILED, (where, report.problem), (where, summary))
                 # The loss of another rank's node makes an engine exit, too.
                 raise RunFailed(reason, is_certain=report.is_certain and len(self.parts) == 1)

@@ -83,7 +83,6 @@ class Cause(enum.Enum):
     CUT_OFF = "Neither gateways nor the controller hear from {}."
     STUCK = "Its engine was stuck: it made no progress in {:.0f} s of watching."
     START_TIMED_OUT = "It produced nothing within {:g} s of its start. See `start_seconds`."
-    NO_DATA_PARALLEL = "The warmgate on {} is too old for `data_parallel`. Upgrade it."
     # Of a roll.
     DOWNLOADING = "Its weights are fetched before an old replica makes room."
     DOWNLOAD_FAILED = "Its download on {} {}"

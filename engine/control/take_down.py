@@ -24,7 +24,6 @@ async def take_down(ray: Ray, *, from_outside: bool) -> int:
     runs = await ray.reserved_runs()
     for run in runs:
         await ray.release(run)
-    await ray.forget_total()
     await ray.write_notes(b"")
     for actor in (await ray.named_actors()).values():
         await ray.kill(actor)

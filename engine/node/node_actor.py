@@ -21,6 +21,7 @@ from ..decisions.vllm_versions import version_problem
 from . import machine
 from .find_vllm import Vllm, find_vllm
 from .kept_process import KeptProcess, tail
+from .node_probe import ACTOR_PROTOCOL
 from .paths import log_folder
 from .sources import has_weights, inspect_models, start_download
 from .storage import storage_problems
@@ -57,7 +58,8 @@ class NodeReport(Struct, frozen=True):
     gateway_seconds: float  # since it was started
     storage_problems: list[str] = []
     cached: list[str] = []  # of the models that come and go, those whose weights are here
-    release: str = "0.1.0"  # that its actor runs. The first did not say
+    release: str = ""  # This and the protocol are of the code that the actor runs.
+    protocol: int = 0
 
 
 class NodeActor:
@@ -102,6 +104,7 @@ class NodeActor:
             storage_problems(log_folder(port, self._environment) if port else None),
             cached,
             self._release,
+            ACTOR_PROTOCOL,
         )
         return msgspec.json.encode(report).decode()
 

@@ -8,8 +8,8 @@ import importlib.metadata
 import json
 import platform
 
-# Raised when actors and the controller of different releases can no longer work together.
-ACTOR_PROTOCOL = 1
+# It is raised when a controller must replace the actors and engines of earlier releases.
+ACTOR_PROTOCOL = 2
 
 ACTORS_NEED = ("msgspec", "orjson", "prometheus_client", "psutil", "xxhash", "yaml", "warmgate")
 _MODULES = (

@@ -28,6 +28,7 @@ from .kept_process import KeptProcess, describe_exit
 from .last_lines import last_lines, telling_lines
 from .launch import Launch, Site
 from .machine import hold_port, interface_of, node_environment, reset_oom_score, tree_activity
+from .node_probe import ACTOR_PROTOCOL
 from .paths import log_folder
 from .readiness import EngineFault, Probe
 from .sources import inspect_models, start_download
@@ -69,7 +70,7 @@ class RankReport(Struct, frozen=True):
     keeper_pid: int | None = None
     route: str = ""  # one that it has answered
     warning: str = ""  # of what its engine serves without
-    is_guarded: bool = False  # by `warmgate_privacy`, which an earlier release's engine lacks
+    protocol: int = 0
 
 
 class RankActor:
@@ -165,7 +166,7 @@ class RankActor:
             is_certain=is_certain,
             route=self._route,
             warning=self._warning,
-            is_guarded=True,
+            protocol=ACTOR_PROTOCOL,
             pid=engine.pid if engine else None,
             keeper_pid=engine.keeper_pid if engine else None,
         )

@@ -20,7 +20,6 @@ from ...routing.protocol.peer_messages import (
     encode_batch,
     next_batch_due,
 )
-from ...routing.protocol.tenants import KNOWS_TENANTS
 from ..errors import Refusal
 from ..server.keys import Keys
 from ..tasks import KeyedTasks
@@ -41,7 +40,6 @@ log = logging.getLogger(__name__)
 class _Hello(msgspec.Struct):
     id: str
     uptime: float
-    knows: tuple[str, ...] = ()  # features whose messages it can read
 
 
 class Peers:
@@ -154,7 +152,7 @@ class Peers:
     async def _greet(self, socket: Socket) -> _Hello:
         async with asyncio.timeout(SILENCE_SECONDS):
             uptime = time.monotonic() - self._started
-            hello = _Hello(self.id, uptime, (KNOWS_TENANTS,))
+            hello = _Hello(self.id, uptime)
             await socket.send_bytes(msgspec.msgpack.encode(hello))
             return msgspec.msgpack.decode(await socket.receive_bytes(), type=_Hello)
 
@@ -174,8 +172,7 @@ class Peers:
             self._needs_snapshot = False
             opening.append(messages.WantSnapshot())
         link.send(encode_batch(opening))
-        if KNOWS_TENANTS in hello.knows:
-            self._quotas.link(link)
+        self._quotas.link(link)
         tasks = [asyncio.create_task(link.write()), asyncio.create_task(self._read(link))]
         try:
             await link.closed.wait()

@@ -43,7 +43,7 @@ def describe_link_failure(error: Exception, protocol: str) -> str:
         return describe_failure(error)[0]
     if error.status == 401:
         return "does not accept our WARMGATE_CLUSTER_TOKEN"
-    return f"does not speak {protocol} (it answers {error.status})"
+    return f"does not speak {protocol} (it answers {error.status}). It may be of another release"
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from ..cache.prompt import MAX_BLOCKS
 
-PEER_PROTOCOL = "warmgate.peer.v1"
+PEER_PROTOCOL = "warmgate.peer.v2"
 BATCH_SECONDS = 0.004  # between two batches of a busy gateway
 _BURST = 4  # batches that may follow the first at once, after a quiet spell
 
@@ -137,11 +137,8 @@ class Struck(_Message, tag=8):
     seconds_ago: float
 
 
-class Spent(_Message, tag=20):
-    """What a tenant with limits has used at the sender, since the sender's last such message.
-
-    It goes only to peers that know of tenants, since the others drop a link on an unknown tag.
-    """
+class Spent(_Message, tag=9):
+    """What a tenant with limits has used at the sender, since the sender's last such message."""
 
     tenant: str
     requests: Annotated[float, Meta(ge=0, le=1e18)]

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 
 from .tenants import Tenant
 
-CONTROL_PROTOCOL = "warmgate.control.v1"
+CONTROL_PROTOCOL = "warmgate.control.v2"
 CONTROL_PATH = "/gateway"
 DEFAULT_CONTROL_PORT = 8001
 DEFAULT_MAX_REQUESTS = 256
@@ -158,5 +158,4 @@ class GatewayReport(Struct, frozen=True):
     replicas: dict[str, ReplicaReport] = {}  # by URL
     models: dict[str, ModelReport] = {}
     warnings: tuple[str, ...] = ()
-    knows: tuple[str, ...] = ()  # features that an older gateway would ignore
     adapter_problems: dict[str, str] = {}  # by adapter

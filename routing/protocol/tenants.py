@@ -5,9 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-# In a gateway's report and in its greeting to a peer: it enforces tenants. Release 0.1.0 does not.
-KNOWS_TENANTS = "tenants"
-
 Priority = Literal["high", "normal", "low"]
 RANK: dict[str, int] = {"high": -1, "normal": 0, "low": 1}  # lower goes first, as in vLLM
 
@@ -24,8 +21,6 @@ class TenantLimits(Struct, frozen=True, omit_defaults=True):
 
 
 class Tenant(Struct, frozen=True):
-    """Defaults are written out, since a gateway of another release may have other ones."""
-
     name: str
     keys: tuple[str, ...]  # each as `secrets.key_hash` gives it
     models: tuple[str, ...] | None = None  # None: all

@@ -13,7 +13,7 @@ import pytest
 from tests.support.fake_ray import FakeCluster, FakeRay
 from tests.support.virtual_time import in_virtual_time
 from tests.support.waiting import wait_for
-from warmgate.engine.config.spec import ModelSpec, PortRange
+from warmgate.engine.config.spec import Config, ModelSpec, PortRange
 from warmgate.engine.control.clock import Clock
 from warmgate.engine.control.nodes import Nodes
 from warmgate.engine.control.ray_api import CallFailed
@@ -43,7 +43,7 @@ async def prepared(nodes, *parts, **options):
 
 
 async def start(run):
-    await run.call_all("start", run.launches(Inspection(), "token", [1] * len(run.parts), False))
+    await run.call_all("start", run.launches(Inspection(), "token", [1] * len(run.parts), Config()))
 
     async def is_ready():
         await run.poll()
@@ -126,7 +126,6 @@ async def contract(ray, lose_worker):
     assert (head.info.id, head.info.address) == (ray.node_id, ray.address)
     assert [(node.info.cpus, node.info.gpus) for node in (head, worker)] == [(4, 2), (4, 1)]
     assert not head.problem and not worker.problem
-    await ray.forget_total()
     await ray.request_room([{"GPU": 1, "accelerator_type:H100": 0.001}] * 5, [])
     await requests(ray, head.info.id, worker.info.id)
     await notes_and_named_actors(ray)

@@ -1,8 +1,6 @@
 """A cluster of the last release moves to this one under load, by the steps in docs/upgrading.md."""
 
 import contextlib
-import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -21,7 +19,7 @@ from tests.support.traffic import traffic
 from tests.support.waiting import require_program, thorough
 
 pytestmark = pytest.mark.slow
-LAST_RELEASE, KEY = "9559ff4", "sk-of-the-last-release"
+LAST_RELEASE, KEY = "03bcf18", "sk-of-the-last-release"
 MODEL = {"name": "m", "source": "m", "engine": "sim", "replicas": 3, "gpu": 0}
 
 
@@ -87,11 +85,11 @@ def test_no_request_is_lost(network, launch, goes_back):
         return {replica["parts"][0]["pid"] for replica in served.replicas(state="ready")}
 
     @contextlib.contextmanager
-    def out_of_the_balancer(host):
-        url, gateway = f"http://{host.address}:8000", gateways()[host.address]
+    def out_of_the_balancer(host, gateway):
+        url = f"http://{host.address}:8000"
         taken_out.add(host)
         served.wait(lambda: url not in load.urls and not load.in_flight[url])
-        yield gateway
+        yield
         with head.entered():
             served.wait(lambda: not is_running(gateway) and is_ready(host))
         taken_out.remove(host)
@@ -103,25 +101,26 @@ def test_no_request_is_lost(network, launch, goes_back):
         old_engines = served.until_ready(3) and engines()
         actors = {p.pid for ray in cluster.rays.values() for p in ray.family() if is_node_actor(p)}
         assert len(actors) == 2
-        with out_of_the_balancer(worker) as gateway:
-            install(programs[worker], new)
-            os.kill(gateway, signal.SIGTERM)
-        sent = load.sent.total()
-        served.wait(lambda: load.sent.total() > sent + 20)  # through an old and a new gateway
-
-        with out_of_the_balancer(head):
+        worker_gateway = gateways()[worker.address]
+        with out_of_the_balancer(head, gateways()[head.address]):
             served.process.terminate()
             served.process.wait()
             install(programs[head], new)
             served = cluster.serve(MODEL, env=secrets)
-        served.wait(lambda: not any(map(is_running, actors)) and len(gateways()) == 2)
+        sent = load.sent.total()
+        served.wait(lambda: load.sent.total() > sent + 20)  # through an old and a new gateway
+        assert any("is of another release" in text for text in served.status()["warnings"])
         assert engines() == old_engines
+
+        with out_of_the_balancer(worker, worker_gateway):
+            install(programs[worker], new)
+        served.wait(lambda: not any(map(is_running, actors)) and len(gateways()) == 2)
         assert [n["address"] for n in served.status()["nodes"] if n["drained"]] == [worker.address]
 
         assert served.ask("drain", worker.address, "--undo").returncode == 0
-        launch.file(MODEL | {"env": {"RELEASE": "new"}}, tenants=[entry("team")])
+        launch.file(MODEL, tenants=[entry("team")])
         served.wait(lambda: len(engines() - old_engines) == len(served.replicas()) == 3)
-    assert not [text for text in served.status()["warnings"] if "tenants" in text]
+    assert not [text for text in served.status()["warnings"] if "release" in text]
     with head.entered():
         for host in cluster.hosts:
             url = f"http://{host.address}:8000/v1/chat/completions"

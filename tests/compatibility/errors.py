@@ -94,7 +94,9 @@ async def _controller(stack, engines, may_speak, reports):
     table = {"gateway": {"limits": LIMITS}, "models": models, "replicas": replicas}
 
     async def follow(request):
-        await (socket := web.WebSocketResponse(protocols=["warmgate.control.v1"])).prepare(request)
+        await (
+            socket := web.WebSocketResponse(protocols=[request.headers["Sec-WebSocket-Protocol"]])
+        ).prepare(request)
         await may_speak.wait()
         await socket.send_bytes(json.dumps(table).encode())
         async for report in socket:

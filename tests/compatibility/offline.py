@@ -32,8 +32,9 @@ def load(path):
         return {"nodes": msgspec.to_builtins([state.node for state in load_cluster(path)])}
     found = msgspec.to_builtins(config := load_config(path))
     for model, spec in zip(found["models"], config.models):
-        del model["_flags"]
-        model |= {"flags": spec.flags, "weights": spec.weights}
+        for private in [key for key in model if key.startswith("_")]:
+            del model[private]
+        model["flags"] = spec.flags
     return found
 
 print(json.dumps([load(pathlib.Path(name)) for name in sys.argv[1:]]))

@@ -78,17 +78,9 @@ def cluster(subject):
             f"a {target['labels']['role']} target has {label}" for label in target["labels"]
         )
     yield f"/metrics/engines/ID answers {http(f'{served.url}/metrics/engines/' + replica['id'])[0]}"
-    for url in (f"http://127.0.0.1:{served.control_port}/gateway", f"{served.url}/warmgate/peer"):
-        yield f"/{url.split('/', 3)[3]} speaks {asyncio.run(_protocol(url))}"
     for words in (["logs", replica["id"]], ["logs", "nobody"], ["drain", "nowhere"], ["down"]):
         yield f"{' '.join(words)} exits with {served.ask(*words).returncode}"
     yield f"serve then exits with {served.process.wait(60)}"
-
-
-async def _protocol(url):
-    offer = {"protocols": ["warmgate.peer.v1", "warmgate.control.v1"]}
-    async with aiohttp.ClientSession(headers={"Authorization": "Bearer token"}) as session:
-        return (await session.ws_connect(url, **offer)).protocol
 
 
 async def proxy(subject):

@@ -1,10 +1,9 @@
 """Drains, lost nodes and new controllers, through the real controller, in virtual time."""
 
-import msgspec
 import pytest
 
 from tests.support.controlled import Controlled, model
-from tests.support.fake_ray import LOG, FakeRank, FakeRay
+from tests.support.fake_ray import FakeRay
 from tests.support.virtual_time import in_virtual_time, now
 from warmgate.engine.control.lease import Lease
 from warmgate.engine.control.states import CannotWork
@@ -115,19 +114,6 @@ async def test_a_new_controller_adopts_what_runs_and_finishes_a_roll():
 
 
 @in_virtual_time
-async def test_the_log_of_an_older_releases_actor_reaches_no_client(monkeypatch):
-    def poll(rank, newer=FakeRank.poll):
-        report = msgspec.json.decode(newer(rank))
-        return msgspec.json.encode({key: report[key] for key in ("ready", "problem", "pid")})
-
-    monkeypatch.setattr(FakeRank, "poll", poll)
-    world = await Controlled(1).serve(model())
-    world.serving()[0].stop()
-    await world.until(lambda: LOG in world.replicas()[0].last_failure)
-    assert "m-0 is failed" in repr(world.tables) and LOG not in repr(world.tables)
-
-
-@in_virtual_time
 async def test_a_second_controller_is_refused_and_down_leaves_nothing():
     world = await Controlled(1).serve(model())
     with pytest.raises(CannotWork, match="Another controller"):
@@ -148,3 +134,22 @@ async def test_after_an_upgrade_nodes_get_new_actors_one_gateway_at_a_time():
     first, second = (at for node in upgraded for at in node.actors_made[1:])  # the head is first
     assert second - first > 15 and len(left.actors_made) == 1
     assert world.serving() == engines
+
+
+@pytest.mark.parametrize("gpus", [2, 3])
+@in_virtual_time
+async def test_another_releases_engines_are_replaced_one_by_one_once_its_gateways_are_gone(gpus):
+    world = await Controlled(gpus).serve(model(replicas=2))
+    for engine in (old := world.serving()):
+        engine.protocol -= 1
+    await world.start()
+    for _ in range(120):
+        world.controller.gateways.refuse("10.0.0.9")
+        await world.run_for(0.5)
+    [warning] = world.status().warnings
+    assert world.serving() == old and "10.0.0.9 is of another release" in warning
+    assert not world.table.models[0].is_guarded
+    world.tables.clear()
+    await world.until(lambda: len([one for one in world.serving() if one not in old]) == 2, 200)
+    await world.until(lambda: world.table.models[0].is_guarded)
+    assert world.fewest_listed() == gpus - 1 and not world.status().warnings

@@ -177,7 +177,7 @@ def test_files_that_options_name_are_found_from_the_file(load, tmp_path):
             "sql",
         ),
     ]
-    # An engine that 0.1.0 started has only the relative names, and need not restart for that.
+    # Where a relative name leads is no reason to restart an engine.
     assert model.runs_like(replace(model, _files={}))
 
 

@@ -64,11 +64,6 @@ def test_experts_are_spread_over_all_ranks_and_a_dense_model_is_copied():
     assert "--data-parallel-size" not in dense.replicas[0].parts[0].command
 
 
-def test_the_version_of_a_model_without_it_is_that_of_the_first_release():
-    assert ModelSpec("a/b", "m").version == "d4e2789b735e5a53"
-    assert ModelSpec("a/b", "m", data_parallel=2).version != "d4e2789b735e5a53"
-
-
 @pytest.mark.parametrize(
     ("keys", "fits"),
     [

@@ -6,8 +6,6 @@ import socket
 import time
 from collections import Counter
 
-import aiohttp
-import msgspec
 import openai
 import pytest
 
@@ -16,7 +14,6 @@ from tests.support.tenants import as_, set_tenants, tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import until
 from warmgate.gateway.cluster.quotas import ROUND_SECONDS
-from warmgate.routing.protocol.peer_messages import PEER_PROTOCOL, Spent, decode_batch
 
 A = as_("a")
 USAGE = b'{"usage":{"prompt_tokens":40,"completion_tokens":20}}'
@@ -155,21 +152,3 @@ async def test_gateways_that_cannot_hear_each_other_each_allow_the_limit(rig, en
         tenants = limited(requests_per_minute=2)
         alone = await rig.gateway(engine, env=TOKEN, peers=peers, tenants=tenants)
         assert await statuses(alone, alone, alone) == [200, 200, 429]
-
-
-@pytest.mark.parametrize("knows", [[], ["tenants"]])
-async def test_a_peer_of_the_first_release_is_sent_nothing_that_it_cannot_read(rig, engine, knows):
-    gateway = await rig.gateway(engine, env=TOKEN, tenants=limited(requests_per_minute=9))
-    headers, heard = {"Authorization": f"Bearer {TOKEN['WARMGATE_CLUSTER_TOKEN']}"}, set()
-    url = f"{gateway.url}/warmgate/peer"
-    async with rig.session.ws_connect(url, protocols=[PEER_PROTOCOL], headers=headers) as link:
-        await link.send_bytes(msgspec.msgpack.encode({"id": "p", "uptime": 0.0, "knows": knows}))
-        await link.receive_bytes()
-        await until(lambda: gateway.inner.peers.links)
-        await gateway.post(headers=A)
-        async for frame in link:
-            assert frame.type is aiohttp.WSMsgType.BINARY
-            heard |= {type(message).__name__ for message in decode_batch(frame.data)}
-            if "Ended" in heard:
-                break
-    assert (Spent.__name__ in heard) == bool(knows)

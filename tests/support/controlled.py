@@ -178,7 +178,6 @@ class Controlled:
                 replicas,
                 models,
                 self.gateway_warnings,
-                knows=("tenants",),
             )
             self.controller.gateways.hear(self, self.gateway_at, self.report)
 

@@ -295,9 +295,6 @@ class FakeRay(Ray):
         await self._travel()
         self.cluster.cancel(request)
 
-    async def forget_total(self):
-        await self._travel()
-
 
 class FakeNodeActor:
     """Its hub lacks the source `missing`, and cannot send `unreachable`."""
@@ -312,7 +309,7 @@ class FakeNodeActor:
             spec.name: Vllm("/bin/vllm", self._node.vllm) for spec in specs if spec.engine == "vllm"
         }
         found = vllm, 0, self._node.card_gib, 4, 2**40, self._node.gateway_pid, "", 0
-        return to_json(NodeReport(*found, release=self._release))
+        return to_json(NodeReport(*found, release=self._release, protocol=ACTOR_PROTOCOL))
 
     def inspect(self, specs):
         found = HUB | {
@@ -343,6 +340,7 @@ class FakeRank:
         self.launch = self.exit_status = None
         self.in_flight = 0
         self.is_stalled = False
+        self.protocol = ACTOR_PROTOCOL
         self.busy_cores = 0.0
 
     @property
@@ -372,12 +370,13 @@ class FakeRank:
 
     def poll(self):
         if not self.launch:
-            return to_json(RankReport())
+            return to_json(RankReport(protocol=self.protocol))
         if self.options.get("block_size") == "x":
             self.ready_at = math.inf
             self.exit_status = 2 if now() > self.started_at + 1 else None
         summary = "" if self.exit_status is None else describe_exit(self.exit_status)
         report = RankReport(
+            protocol=self.protocol,
             ready=now() >= self.ready_at,
             problem=summary and f"{summary}. Its last lines:\n{LOG}",
             summary=summary,

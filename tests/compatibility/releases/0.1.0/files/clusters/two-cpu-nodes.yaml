@@ -1,3 +1,0 @@
-nodes:
-  - {name: head, cpus: 2}
-  - {name: worker, cpus: 2}
