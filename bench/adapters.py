@@ -22,15 +22,15 @@ from aiohttp import web
 
 from warmgate.engine.config.file_watch import Poller
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.adapters import adapter_environment
-from warmgate.engine.decisions.model_facts import ModelFacts
+from warmgate.engine.decisions.models.facts import ModelFacts
+from warmgate.engine.decisions.vllm.adapters import adapter_environment
 from warmgate.engine.sim.adapters import Adapters
 from warmgate.engine.sim.batching import Hardware
 from warmgate.engine.sim.engine import Engine
 from warmgate.engine.sim.routes import Routes
 from warmgate.gateway.app import Gateway
 from warmgate.gateway.process import serving
-from warmgate.gateway.server.keys import Keys
+from warmgate.gateway.tenants.keys import Keys
 from warmgate.routing.protocol.table import LiveAdapters, ModelEntry, ReplicaEntry, Table
 
 from .rig import CHAT, session, url

@@ -7,12 +7,13 @@ import json
 import statistics
 import time
 from collections import defaultdict
+from unittest.mock import patch
 
 from warmgate.routing.protocol.table import Limits
+from warmgate.routing.schedule.queue import Waiting
 from warmgate.routing.schedule.scheduler import Scheduler
-from warmgate.routing.schedule.ticket import Decisions, Ticket
+from warmgate.routing.schedule.ticket import Ticket
 
-from .simulated_gateway import Code
 from .simulator import HARDWARE, Setting, Simulation, prepare
 from .workloads import make_trace
 
@@ -25,18 +26,19 @@ class _Timed(Scheduler):
     """Notes the calls that it gets while enough requests wait."""
 
     def _is_full(self) -> bool:
-        return any(len(queue.tickets) >= WAITING for queue in self.queues.values())
+        return any(len(queue.waiting) >= WAITING for queue in self.queues.values())
 
-    def enqueue(self, ticket: Ticket, now: float) -> None:
+    def enqueue(self, ticket: Ticket, now: float) -> Waiting:
         started = time.thread_time()
-        super().enqueue(ticket, now)
+        one = super().enqueue(ticket, now)
         if self._is_full():
             _seconds["ranking a newcomer"].append(time.thread_time() - started)
+        return one
 
-    def serve(self, now: float) -> Decisions:
+    def serve(self, now: float) -> list[Waiting]:
         started = time.thread_time()
         decisions = super().serve(now)
-        seconds, sent = time.thread_time() - started, len(decisions.granted)
+        seconds, sent = time.thread_time() - started, len(decisions)
         if self._is_full() and sent:
             _seconds["sending one"] += [seconds / sent] * sent
         elif self._is_full():
@@ -51,10 +53,10 @@ def main() -> None:
     setting = Setting(
         gateways=1,
         replicas=[HARDWARE] * REPLICAS,
-        code=Code(scheduler=_Timed),
         limits=Limits(queue_requests=len(hurried), queue_seconds=600),
     )
-    Simulation(setting).run(prepare(hurried))
+    with patch("bench.simulated_gateway.Scheduler", _Timed):
+        Simulation(setting).run(prepare(hurried))
     for call, seconds in _seconds.items():
         cuts = statistics.quantiles(seconds, n=100)
         found = {"mean": statistics.mean(seconds), "p50": cuts[49], "p99": cuts[98]}

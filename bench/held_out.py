@@ -1,4 +1,4 @@
-"""The scheduler beside the first release, in virtual time, on cases that it was not tuned on.
+"""The scheduler beside sending at once, in virtual time, on cases that it was not tuned on.
 
 python -m bench.held_out [CASE...] [--seeds 1 2 3]
 """
@@ -9,7 +9,8 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from .first_release import first_release
+from warmgate.routing.balance.prefix_policy import PrefixPolicy
+
 from .simulator import HARDWARE, Outcome, Setting, Simulation, faster, prepare
 from .workloads import make_trace
 
@@ -37,6 +38,10 @@ CASES: dict[str, tuple[str, float, dict[str, Any]]] = {
 }
 
 
+class AtOnce(PrefixPolicy):
+    """The same choice, made as each request comes."""
+
+
 def figures(outcomes: list[Outcome]) -> dict[str, float]:
     each: dict[str, list[float]] = {
         "hit_rate": [one.hit_rate for one in outcomes],
@@ -60,8 +65,8 @@ def main() -> None:
         workload, load, changes = CASES[name]
         traces = [prepare(make_trace(workload, seed), load) for seed in args.seeds]
         setting, row = Setting(**changes), {}
-        for label, code in ("first_release", first_release()), ("now", setting.code):
-            runs = [Simulation(replace(setting, code=code)).run(trace) for trace in traces]
+        for label, policy in ("at_once", AtOnce), ("scheduled", PrefixPolicy):
+            runs = [Simulation(replace(setting, policy=policy)).run(trace) for trace in traces]
             row[label] = figures(runs)
         print(json.dumps({"case": name, **row}), flush=True)
 

@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--routers", nargs="+", default=["warmgate", "vllm-router"])
-    parser.add_argument("--against", metavar="WARMGATE", help="the first release's command")
+    parser.add_argument("--against", metavar="WARMGATE", help="another release's command")
     parser.add_argument("--loads", type=float, nargs="+", default=[2, 3, 4])
     parser.add_argument("--requests", type=int, default=800)
     parser.add_argument("--speed", type=float, default=5, help="model seconds per second")
@@ -49,7 +49,7 @@ def main() -> None:
             args.load = load
             gateways = 4 if router in ("warmgate", args.against) else 1
             rows.append(row := uvloop.run(measure(router, gateways, args)) | {"load": load})
-            row["router"] = "first release" if router == args.against else router
+            row["router"] = "other release" if router == args.against else router
             print(json.dumps(row), flush=True)
     if args.plot:
         plot(rows, args.plot)

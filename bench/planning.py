@@ -5,9 +5,9 @@ import random
 import time
 
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.cards import order_of_asking
-from warmgate.engine.decisions.cluster import Node, NodeState
-from warmgate.engine.decisions.model_facts import Inspection
+from warmgate.engine.decisions.models.facts import Inspection
+from warmgate.engine.decisions.placing.cards import order_of_asking
+from warmgate.engine.decisions.placing.cluster import Node, NodeState
 from warmgate.engine.decisions.plan import make_plan
 from warmgate.engine.node.preview import planned_commands
 

@@ -28,7 +28,7 @@ from warmgate.routing.protocol.table import Limits
 from warmgate.routing.schedule.scheduler import Scheduler
 from warmgate.routing.schedule.ticket import Ticket
 
-from .first_release import first_release
+from .simulated_gateway import Clock, Outbox
 from .simulator import HARDWARE, Arrival, Outcome, Setting, Simulation, prepare
 from .workloads import WORKLOADS, make_trace
 
@@ -41,8 +41,6 @@ def _cases(args: argparse.Namespace) -> Iterator[tuple[str, list[Arrival], Setti
     usual = Setting(policy=policy, linked=not args.cut_off, streamed=not args.whole_answers)
     usual.limits = Limits(queue_seconds=args.queue_seconds)
     usual.tenants = args.tenants
-    if args.first_release:
-        usual.code = first_release()
     for path in args.trace:
         yield path.stem, prepare(read_trace(path), args.load), usual
     if not args.trace:
@@ -103,7 +101,7 @@ def _at_scale(gateways: int, replicas: int) -> dict[str, object]:
 def _full_index_mib(replicas: int, message_bytes: int) -> float:
     """Measured on one replica's cache of a million tokens."""
     tracemalloc.start()
-    router = Router()
+    router = Router(Outbox(Clock(), None))
     router.replicas["r"] = replica = Replica("r", "r", 1)
     for number in range(3 * 4_000_000 // message_bytes // 8):
         messages = [{"role": "user", "content": f"{number}".ljust(message_bytes)}] * 8
@@ -142,15 +140,15 @@ def _longest_pauses() -> dict[str, object]:
 
 def _a_million_prompts() -> list[int]:
     """This process's MiB after each tenth. All differ, and they fork from a shared opening."""
-    router, policy, memory = Router(), load_policy("prefix"), []
+    router, policy, memory = Router(Outbox(Clock(), None)), load_policy("prefix"), []
     replicas = [Replica(str(n), str(n), 1) for n in range(8)]
-    scheduler = Scheduler(router, lambda _: replicas)
+    scheduler = Scheduler(router, lambda *_: replicas)
     for number in range(1_000_000):
         texts = str(number // 5), str(number).ljust(300)
         prompt = read_prompt({"messages": [{"role": "user", "content": t} for t in texts]}, 0)
-        scheduler.try_now(ticket := Ticket("m", prompt, True, policy, number), number)
-        assert ticket.flight
-        router.release(ticket.flight, 9, number)
+        lease = scheduler.try_now(Ticket("m", prompt, True, policy, number), number)
+        assert lease
+        scheduler.release(lease, 9, number)
         if (number + 1) % 100_000 == 0:
             memory.append(psutil.Process().memory_info().rss // 2**20)
     return memory
@@ -168,7 +166,6 @@ def main() -> None:
     parser.add_argument("--queue-seconds", type=float, default=Limits().queue_seconds)
     parser.add_argument("--tenants", type=int, default=0, help="that share the requests")
     parser.add_argument("--by-size", action="store_true", help="who waits for how long")
-    parser.add_argument("--first-release", action="store_true", help="run its routing instead")
     parser.add_argument("--scale", action="store_true", help="costs at 64 gateways, 256 replicas")
     args = parser.parse_args()
     try:

@@ -4,21 +4,20 @@ import heapq
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Any
 
-from warmgate.routing.balance.replica import Replica
+from warmgate.routing.balance.replica import Lease, Replica
 from warmgate.routing.balance.router import Router
 from warmgate.routing.protocol.peer_messages import (
-    BATCH_SECONDS,
-    Message,
+    ENDED_SECONDS,
+    PeerMessage,
+    QueueState,
     Reading,
-    Waiting,
     next_batch_due,
 )
 from warmgate.routing.protocol.table import Limits
+from warmgate.routing.schedule.queue import Waiting
 from warmgate.routing.schedule.scheduler import Scheduler
 from warmgate.routing.schedule.ticket import Ticket
 
@@ -38,76 +37,91 @@ class Clock:
             action()
 
 
-@dataclass(frozen=True)
-class Code:
-    """The routing code that a gateway runs: today's, or stand-ins of the same shape."""
+class Outbox:
+    """Like the gateway's own, but in virtual time."""
 
-    router: Any = Router
-    replica: Any = Replica
-    scheduler: Any = Scheduler
-    tells_at_once: bool = True  # after a quiet spell
+    def __init__(self, clock: Clock, broadcast: Callable[[list[PeerMessage]], None] | None) -> None:
+        self.is_linked = broadcast is not None
+        self._clock, self._broadcast = clock, broadcast
+        self._batch: list[PeerMessage] = []
+        self._news: Callable[[float], list[PeerMessage]] | None = None
+        self._batch_due, self._flush_at = -inf, inf
+
+    def add(self, message: PeerMessage, is_urgent: bool = True) -> None:
+        self._batch.append(message)
+        self._flush_by(self._batch_due if is_urgent else self._clock.now + ENDED_SECONDS)
+
+    def add_latest(self, news: Callable[[float], list[PeerMessage]]) -> None:
+        self._news = news
+        self._flush_by(self._batch_due)
+
+    def hurry(self) -> None:
+        if self._batch:
+            self._flush_by(self._batch_due)
+
+    def _flush_by(self, at: float) -> None:
+        if (at := max(at, self._clock.now)) < self._flush_at:
+            self._flush_at = at
+            self._clock.at(at, partial(self._flush, at))
+
+    def _flush(self, at: float) -> None:
+        if at == self._flush_at and self._broadcast:
+            self._broadcast(self._batch + (self._news(at) if self._news else []))
+            self._batch, self._news, self._flush_at = [], None, inf
+            self._batch_due = next_batch_due(self._batch_due, at)
 
 
 class Gateway:
     def __init__(
         self,
-        code: Code,
+        name: str,
         clock: Clock,
+        outbox: Outbox,
         cache_tokens: Sequence[int],
         max_requests: int,
         limits: Limits,
         delay: float,
     ) -> None:
-        self.name = str(id(self))
-        self.router: Router = code.router()
-        self.replicas: list[Replica] = []
-        for number, tokens in enumerate(cache_tokens):
-            self.replicas.append(replica := code.replica(str(number), str(number), max_requests))
+        self.name, self.router = name, Router(outbox)
+        self.replicas = [Replica(str(n), str(n), max_requests) for n in range(len(cache_tokens))]
+        for replica, tokens in zip(self.replicas, cache_tokens, strict=True):
             self.router.replicas[replica.url], replica.scale = replica, self.replicas[0].scale
             replica.take_reading(Reading(tokens), 0)
         self.serving = self.replicas
-        self.scheduler: Scheduler = code.scheduler(self.router, lambda _: self.serving)
+        self.scheduler = Scheduler(self.router, lambda *_: self.serving)
         self.scheduler.limits = limits
         self.decision_seconds = self.hearing_seconds = 0.0
-        self._code, self._clock, self._delay = code, clock, delay
-        self._waiting: dict[Ticket, Callable[[], None]] = {}
-        self._broadcast: Callable[[list[Message]], None] | None = None
-        self._batch: list[Message] = []
-        self._will_flush, self._batch_due, self._told, self._timer = False, -inf, 0, inf
+        self._clock, self._outbox, self._delay, self._timer = clock, outbox, delay, inf
+        self._waiting: dict[Waiting, Callable[[Lease | None], None]] = {}
 
-    def link(self, broadcast: Callable[[list[Message]], None]) -> None:
-        self._broadcast, self.router.publish = broadcast, self._publish
-
-    def admit(self, ticket: Ticket, then: Callable[[], None]) -> None:
-        """`then` is called once it has its flight, or is refused."""
+    def admit(self, ticket: Ticket, then: Callable[[Lease | None], None]) -> None:
+        """`then` is called once it has its lease, or is refused."""
         now, started = self._clock.now, time.perf_counter()
-        if not (goes := self.scheduler.try_now(ticket, now)):
-            self.scheduler.enqueue(ticket, now)
-            self._waiting[ticket] = then
+        if not (lease := self.scheduler.try_now(ticket, now)):
+            self._waiting[self.scheduler.enqueue(ticket, now)] = then
         self.decision_seconds += time.perf_counter() - started
-        (then if goes else self.serve)()
+        then(lease) if lease else self.serve()
 
     def serve(self) -> None:
         if not self._waiting:
             return
         started = time.perf_counter()
-        decisions = self.scheduler.serve(self._clock.now)
+        done = self.scheduler.serve(self._clock.now)
         self.decision_seconds += time.perf_counter() - started
-        for ticket in decisions.granted + [refused.ticket for refused in decisions.refused]:
-            self._waiting.pop(ticket)()
+        for one in done:
+            self._waiting.pop(one)(one.lease)
         if self.scheduler.due < self._timer:
             self._timer = self.scheduler.due
             self._clock.at(self._timer + self._delay, partial(self._ring, self._timer))
-        if self._broadcast and self.scheduler.changes != self._told:
-            self._flush_soon()
+        if self._outbox.is_linked and self.scheduler.untold:
+            self._outbox.add_latest(self.scheduler.news)
 
-    def hear(self, peer: str, batch: Iterable[Message]) -> None:
+    def hear(self, peer: str, batch: Iterable[PeerMessage]) -> None:
         now, started = self._clock.now, time.perf_counter()
         for message in batch:
-            if type(message) is Waiting:
-                self.scheduler.hear(peer, message, now)
-            else:
-                self.router.hear(peer, message, now)
+            self.scheduler.hear(peer, message, now)
+            if type(message) is QueueState:
+                self._outbox.hurry()
         self.hearing_seconds += time.perf_counter() - started
         self.serve()
 
@@ -120,22 +134,3 @@ class Gateway:
         if timer == self._timer:
             self._timer = inf
             self.serve()
-
-    def _publish(self, message: Message) -> None:
-        self._batch.append(message)
-        self._flush_soon()
-
-    def _flush_soon(self) -> None:
-        if not self._will_flush:
-            self._will_flush, now = True, self._clock.now
-            due = self._batch_due if self._code.tells_at_once else now + BATCH_SECONDS
-            self._clock.at(max(now, due), self._flush)
-
-    def _flush(self) -> None:
-        batch, self._batch = self._batch, []
-        self._will_flush, self._batch_due = False, next_batch_due(self._batch_due, self._clock.now)
-        if self.scheduler.changes != self._told:
-            self._told = self.scheduler.changes
-            batch.append(self.scheduler.tell(self._clock.now))
-        assert self._broadcast
-        self._broadcast(batch)

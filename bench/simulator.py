@@ -11,17 +11,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from msgspec import structs
+
 from warmgate.cli.bench.trace import BLOCK_TOKENS, Row
 from warmgate.engine.sim.batching import Batcher, Hardware, Job
 from warmgate.routing.balance.policy import Policy
 from warmgate.routing.balance.prefix_policy import PrefixPolicy
+from warmgate.routing.balance.replica import Lease
 from warmgate.routing.cache.key import read_prompt
 from warmgate.routing.cache.prompt import Prompt
-from warmgate.routing.protocol.peer_messages import Message, Reading, encode_batch
+from warmgate.routing.protocol.peer_messages import PeerMessage, Reading, encode_batch
 from warmgate.routing.protocol.table import DEFAULT_MAX_REQUESTS, Limits
 from warmgate.routing.schedule.ticket import Priority, Ticket
 
-from .simulated_gateway import Clock, Code, Gateway
+from .simulated_gateway import Clock, Gateway, Outbox
 from .teams import Answer, Team
 
 HARDWARE = Hardware(block_tokens=BLOCK_TOKENS, report_every=32)
@@ -46,7 +49,7 @@ class Arrival:
 
 
 def prepare(trace: Sequence[tuple[float, Row]], load: float = 1) -> list[Arrival]:
-    return [Arrival(at / load, row, _prompt_of(row)) for at, row in trace]
+    return [Arrival(at / load, row, prompt_of(row)) for at, row in trace]
 
 
 def texts_of(row: Row) -> list[str]:
@@ -56,7 +59,7 @@ def texts_of(row: Row) -> list[str]:
     return texts
 
 
-def _prompt_of(row: Row) -> Prompt:
+def prompt_of(row: Row) -> Prompt:
     texts = texts_of(row)
     roles = itertools.chain(["system"], itertools.cycle(["user", "assistant"]))
     messages = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
@@ -68,7 +71,6 @@ class Setting:
     gateways: int = 4
     replicas: Sequence[Hardware] = (HARDWARE,) * 8
     policy: Callable[[], Policy] = PrefixPolicy
-    code: Code = field(default_factory=Code)
     limits: Limits = field(default_factory=Limits)
     max_requests: int = DEFAULT_MAX_REQUESTS
     speed: float = 1  # engines and clients run so much faster; times are given back unscaled
@@ -111,6 +113,7 @@ class Simulation:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._clock, self._outcome = setting, Clock(), Outcome()
         self._random = random.Random(setting.seed)
+        self._is_linked = setting.linked and setting.gateways > 1
         self._engines = [Batcher(faster(one, setting.speed)) for one in setting.replicas]
         self._ticking: set[int] = set()
         self._unsent: Iterable[Arrival] = ()
@@ -133,7 +136,7 @@ class Simulation:
         tokens, reply_tokens = team.sizes(self._random)
         blocks = list(itertools.islice(self._blocks, -(-tokens // BLOCK_TOKENS)))
         row = Row(0, tokens, reply_tokens, blocks)
-        return Arrival(at, row, _prompt_of(row), team)
+        return Arrival(at, row, prompt_of(row), team)
 
     def run(self, arrivals: Sequence[Arrival]) -> Outcome:
         setting, outcome, clock = self._setting, self._outcome, self._clock
@@ -161,12 +164,11 @@ class Simulation:
     def _make_gateway(self) -> Gateway:
         setting = self._setting
         caches = [hardware.cache_tokens * setting.has_metrics for hardware in setting.replicas]
-        gateway = Gateway(
-            setting.code, self._clock, caches, setting.max_requests, setting.limits, setting.delay
-        )
+        name, clock = str(len(self._policies)), self._clock
+        outbox = Outbox(clock, partial(self._broadcast, name) if self._is_linked else None)
+        terms = setting.max_requests, setting.limits, setting.delay
+        gateway = Gateway(name, clock, outbox, caches, *terms)
         gateway.router.is_cut_off = not setting.linked
-        if setting.linked and setting.gateways > 1:
-            gateway.link(partial(self._broadcast, gateway))
         self._policies[gateway] = setting.policy()
         return gateway
 
@@ -176,11 +178,11 @@ class Simulation:
     def _since(self, moment: float) -> float:
         return (self._clock.now - moment) * self._setting.speed
 
-    def _broadcast(self, sender: Gateway, batch: list[Message]) -> None:
+    def _broadcast(self, sender: str, batch: list[PeerMessage]) -> None:
         self._outcome.peer_bytes += len(encode_batch(batch)) * (len(self.gateways) - 1)
         for gateway in self._policies:
-            if gateway is not sender:
-                self._later(partial(gateway.hear, sender.name, batch))
+            if gateway.name != sender:
+                self._later(partial(gateway.hear, sender, batch))
 
     def _arrive(self, arrival: Arrival) -> None:
         setting, team = self._setting, arrival.team
@@ -188,30 +190,34 @@ class Simulation:
         gateway = self._random.choice(self.gateways[: team.gateways if team else None])
         ticket = Ticket("model", arrival.prompt, streamed, self._policies[gateway], self._clock.now)
         if team:
-            ticket.tenant, ticket.weight, ticket.streamed = team.name, team.weight, team.streamed
-            ticket.priority = Priority[team.priority.upper()]
+            terms = team.name, team.weight, Priority[team.priority.upper()]
+            ticket = Ticket(
+                "model", ticket.prompt, team.streamed, ticket.policy, ticket.since, *terms
+            )
         elif setting.tenants:
-            ticket.tenant = str(self._random.randrange(setting.tenants))
+            ticket = structs.replace(ticket, tenant=str(self._random.randrange(setting.tenants)))
         gateway.admit(ticket, partial(self._send, gateway, ticket, arrival))
 
-    def _send(self, gateway: Gateway, ticket: Ticket, arrival: Arrival) -> None:
+    def _send(
+        self, gateway: Gateway, ticket: Ticket, arrival: Arrival, lease: Lease | None
+    ) -> None:
         outcome, clock, row = self._outcome, self._clock, arrival.row
-        if not (flight := ticket.flight):
+        if not lease:
             outcome.refused.append(self._since(ticket.since))
             return self._answered(arrival, 0)
 
         def begin(uncached_tokens: int) -> None:
             outcome.first_token.append(self._since(ticket.since))
             outcome.uncached_tokens.append(uncached_tokens)
-            if flight.streamed:
-                gateway.router.first_token(flight, clock.now)
+            if lease.streamed:
+                gateway.router.first_token(lease, clock.now)
                 gateway.serve()
 
         def end(reply_bytes: int) -> None:
             if self._setting.reports_hits:
-                flight.note_found(job.cached_tokens / job.prompt_tokens)
+                lease.note_found(job.cached_tokens / job.prompt_tokens)
             outcome.duration.append(self._since(ticket.since))
-            gateway.router.release(flight, reply_bytes, clock.now)
+            gateway.scheduler.release(lease, reply_bytes, clock.now)
             gateway.serve()
             self._answered(arrival, row.input_length + row.output_length)
 
@@ -221,7 +227,7 @@ class Simulation:
             if job.done:
                 self._later(partial(end, 4 * job.produced))
 
-        number, blocks = int(flight.replica.id), row.hash_ids[: row.input_length // BLOCK_TOKENS]
+        number, blocks = int(lease.replica.id), row.hash_ids[: row.input_length // BLOCK_TOKENS]
         job = Job(blocks, row.input_length, max(1, row.output_length), on_tokens)
         outcome.sent.append((self._since(0), number))
         self._later(partial(self._reach_engine, number, job))
@@ -269,7 +275,9 @@ class Simulation:
 
     def _restart_first(self) -> None:
         """Its requests run on, as after SIGTERM."""
-        peers = list(self._policies) if self.gateways[0].router.publish else []
+        peers = list(self._policies) if self._is_linked else []
         self.gateways[0] = fresh = self._make_gateway()
         for peer in peers:
-            fresh.hear(peer.name, [*peer.router.running(0.0), *peer.router.snapshot()])
+            fresh.hear(
+                peer.name, [*peer.scheduler.greeting(self._clock.now), *peer.router.snapshot()]
+            )

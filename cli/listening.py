@@ -12,7 +12,7 @@ from ..engine.config.errors import FileError
 from ..engine.config.file_watch import Poller
 from ..engine.config.spec import Config
 from ..gateway.cluster.discovery import parse_url
-from ..gateway.server.keys import Keys, KeysError, check_apart
+from ..gateway.tenants.keys import Keys, KeysError, check_apart
 from ..routing.protocol.table import GatewaySettings
 from ..routing.protocol.tenants import Tenant
 from .failure import BadUsage, Failure

@@ -14,7 +14,7 @@ from ..engine.config.equal_file import equal_file
 from ..engine.config.spec import ModelSpec
 from ..engine.config.vllm_line import Line
 from ..engine.control.ray_api import Ray
-from ..engine.decisions.cluster import Part, load_cluster
+from ..engine.decisions.placing.cluster import Part, load_cluster
 from ..engine.decisions.plan import Plan, make_plan
 from ..engine.node.preview import planned_commands
 from ..engine.node.sources import inspect_models

@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> None:
     discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
 
     async def source(gateway: Gateway, _: object) -> None:
-        await asyncio.gather(discovery.follow(gateway.apply), _follow_file(args, file, discovery))
+        await asyncio.gather(
+            discovery.follow(gateway.apply), _follow_file(args, file, discovery, gateway)
+        )
 
     process.run(listener, keys, discovery.key_for, source, state_folder())
 
@@ -58,20 +60,21 @@ def _load(path: Path) -> Config:
     return with_keys_apart(load_config(path, with_models=False), path)
 
 
-async def _follow_file(args: argparse.Namespace, file: FileWatch, discovery: Discovery) -> None:
+async def _follow_file(
+    args: argparse.Namespace, file: FileWatch, discovery: Discovery, gateway: Gateway
+) -> None:
     if not args.config:
         return
 
-    def publish(was_asked: bool = False) -> None:
+    def publish(was_asked: bool) -> None:
         # With tenants, the gateway logs the note itself.
         if file.note not in ("", discovery.settings.file_note) and not file.config.tenants:
             logging.getLogger(__name__).warning("%s", file.note)
         discovery.settings = _table_of(file, args.policy)
-        discovery.publish()
+        discovery.publish(gateway.apply)
 
-    file.on_reload = file.on_refusal = publish
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, file.ask)
-    await file.follow()
+    await file.follow(publish)
 
 
 def _table_of(file: FileWatch, policy: str | None) -> Table:

@@ -15,7 +15,7 @@ from ..engine.config.spec import Config
 from ..engine.config.vllm_line import Line
 from ..engine.node.find_vllm import find_vllm
 from ..engine.node.paths import log_folder
-from ..gateway.server.keys import KEYS_VARIABLE
+from ..gateway.tenants.keys import KEYS_VARIABLE
 from ..routing.protocol.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
 from .line import given_line, notices_of, with_flags
@@ -79,7 +79,7 @@ def _take_up(line: Line, is_private: bool) -> None:
 def _check_this_machine(config: Config, args: argparse.Namespace) -> None:
     for spec in config.models:
         found = find_vllm(spec.executable, {**os.environ, **spec.env_on(os.environ)})
-        if spec.engine == "vllm" and found.problem:
+        if spec.loads_weights and found.problem:
             raise Failure(found.problem)
     if not args.no_gateways:
         check_access_log(config.gateway)

@@ -15,7 +15,7 @@ from ..engine.config.file_watch import FileWatch
 from ..engine.control.clock import Clock
 from ..engine.control.control_server import ControlServer
 from ..engine.control.controller import Controller
-from ..engine.control.lease import TAKEN_DOWN, Lease
+from ..engine.control.leadership import TAKEN_DOWN, Leadership
 from ..engine.control.nodes import Nodes
 from ..engine.control.ray_api import Ray
 from ..engine.control.real_ray import RealRay
@@ -25,7 +25,7 @@ from ..engine.control.states import CannotWork
 from ..engine.control.take_down import take_down
 from ..engine.node.paths import token_file
 from ..engine.node.private_ray import PrivateRay
-from ..gateway.server.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
+from ..gateway.tenants.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE
 from ..routing.protocol.hosts import is_loopback
 from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, split_secrets
 from .failure import Failure
@@ -89,23 +89,16 @@ async def _control(start: Start, signalled: asyncio.Event) -> None:
     listeners = [start.control or listen("127.0.0.1", port, "--control-port")]
     if ray.address != "127.0.0.1":
         listeners.append(listen(ray.address, port, "--control-port"))
-    lease = Lease(ray, is_needed=not private)
-    await lease.take()
+    leadership = Leadership(ray, is_needed=not private)
+    await leadership.take()
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(lease.give_up)
+        stack.push_async_callback(leadership.give_up)
         tokens = stack.enter_context(_kept_for_status(await _tokens(ray, bool(private)), port))
         start_gateways = not args.no_gateways
         keys, host = _client_keys(), start.file.config.gateway.host
         only = not (keys or args.no_auth or is_loopback(host))
         options = Options(port, tokens, bool(private), start_gateways, args.no_auth, keys, only)
-        controller = Controller(start.file, options, ray, lease)
-
-        def on_reload(was_asked: bool) -> None:
-            start.expect_to_last(True)
-            if was_asked:
-                controller.retry_rolls()
-
-        start.file.on_reload = on_reload
+        controller = Controller(start.file, options, ray, leadership)
         start.expect_to_last(True)
         server = ControlServer(controller, tokens)
         await server.start(listeners)
@@ -113,10 +106,10 @@ async def _control(start: Start, signalled: asyncio.Event) -> None:
         if private:
             _finish_requests_on_sigterm(controller, server.down_asked, signalled)
         await _first_of(
-            controller.run(),
+            controller.run(lambda: start.expect_to_last(True)),
             Progress(controller).follow(),
             _wind_down_when_asked(server, controller),
-            _outlast(private, ray.clock) if private else _keep(lease),
+            _outlast(private, ray.clock) if private else _keep(leadership),
         )
         if server.down_asked.is_set():
             start.expect_to_last(False)
@@ -150,8 +143,8 @@ async def _outlast(private: PrivateRay, clock: Clock) -> None:
     raise Failure("The private Ray has ended, and its engines with it. Was `ray stop` run?")
 
 
-async def _keep(lease: Lease) -> None:
-    if (holder := await lease.keep()) != TAKEN_DOWN:
+async def _keep(leadership: Leadership) -> None:
+    if (holder := await leadership.keep()) != TAKEN_DOWN:
         raise CannotWork(f"Another controller has taken over this cluster: {holder}.")
     say(f"Stopped by {TAKEN_DOWN}.")
 

@@ -16,9 +16,9 @@ from ..routing.protocol.table import Limits, ReplicaEntry, Table
 from .cluster.adapters import Adapters
 from .cluster.catalog import Catalog
 from .cluster.descriptors import Descriptors
+from .cluster.outbox import Outbox
 from .cluster.peers import Peers
 from .cluster.queues import Queues
-from .cluster.quotas import Quotas
 from .errors import Refusal
 from .observe.access_log import AccessLog
 from .observe.adapter_counts import AdapterCounts
@@ -40,11 +40,12 @@ from .server.buffers import Buffers
 from .server.clients import Clients
 from .server.connection import ClientConnection, Written
 from .server.foreign import check_not_foreign
-from .server.keys import Keys
 from .store.ledger import Ledger
 from .store.store import Store
 from .stream.writer import Writer
 from .tasks import KeyedTasks
+from .tenants.keys import Keys
+from .tenants.quotas import Quotas
 from .upstream.checks import Watcher
 from .upstream.endpoint import Endpoint
 
@@ -62,23 +63,28 @@ class Gateway:
         seed = int.from_bytes(hashlib.sha256(f"prefixes:{token}".encode()).digest()[:8])
         self.keys = keys
         self.buffers: Buffers = defaultdict(int)
-        self.router = router = Router()
-        self.catalog = catalog = Catalog(router, upstream_key)
-        self.queues = queues = Queues(catalog, router)
-        self.quotas = quotas = Quotas()
-        self.peers = Peers(router, catalog, queues, quotas, keys, session)
+        self.router = router = Router(outbox := Outbox())
+        self.catalog = catalog = Catalog(router, outbox, upstream_key, self._on_catalog_change)
+        self.queues = queues = Queues(catalog, router, outbox)
+        self.quotas = quotas = Quotas(outbox)
+        self.peers = Peers(router, outbox, catalog, queues, quotas, keys, session)
         self.metrics = Metrics(catalog, queues, self.buffers, self.peers)
         self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
         self.store = store = Store(state_folder)
-        self.ledger = Ledger(store)
-        self.ledger.on_read = quotas.hear_day
+        self.ledger = Ledger(store, quotas.hear_day)
         self.metrics.registry.register(UsageCounter(store, self.ledger))
-        self.overview = Overview(catalog, queues, keys, self.access_log, self.ledger, session)
-        self.overview.sections["routes"] = self.metrics.routes.status
         self.adapters = adapters = Adapters(catalog)
         self.metrics.registry.register(counts := AdapterCounts(catalog, adapters))
-        self.overview.sections["adapters"] = counts.status
+        self.overview = Overview(
+            catalog,
+            queues,
+            keys,
+            self.access_log,
+            self.ledger,
+            session,
+            {"routes": self.metrics.routes.status, "adapters": counts.status},
+        )
         self.own_routes = OwnRoutes(
             keys, catalog, self.peers, self.metrics, self.overview, store, adapters
         )
@@ -103,7 +109,11 @@ class Gateway:
             responses,
         )
         self._watchers = KeyedTasks[Endpoint](lambda one: Watcher(one, router, queues.wake).watch())
-        catalog.on_change, catalog.on_new = queues.review, self._watchers.start
+
+    def _on_catalog_change(self) -> None:
+        for endpoint in self.catalog.endpoints.values():
+            self._watchers.start(endpoint)
+        self.queues.review()
 
     @property
     def limits(self) -> Limits:

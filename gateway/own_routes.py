@@ -14,10 +14,10 @@ from .cluster.peers import PEER_PATH, Peers
 from .errors import Refusal, check_method, json_response, not_supported
 from .observe.metrics import Metrics
 from .observe.overview import METRICS, PAGE_PATHS, Overview
-from .request.authenticate import authenticate, authenticate_browser, check_admin, check_scraper
 from .routes import FORWARDED
-from .server.keys import Keys
 from .store.store import Store
+from .tenants.authenticate import authenticate, authenticate_browser, check_admin, check_scraper
+from .tenants.keys import Keys
 
 _MODELS = "/v1/models"
 _PROBES = ("/livez", "/readyz", "/health")

@@ -21,9 +21,9 @@ from ..routing.protocol.table import ReplicaEntry
 from . import clock
 from .app import Gateway
 from .server.connection import ClientConnection, run_handlers_inline
-from .server.keys import Keys
 from .server.listener import Listener
 from .tasks import KeyedTasks
+from .tenants.keys import Keys
 
 _PROBED_WITHIN_SECONDS = 30.0
 
@@ -56,7 +56,9 @@ async def serving(
                 gateway.peers.keep_alive,
                 gateway.metrics.measure_lag,
                 gateway.ledger.keep_in_step,
-                functools.partial(gateway.clients.watch, lambda: gateway.pipeline.waiting > 0),
+                functools.partial(
+                    gateway.clients.watch, lambda: gateway.pipeline.admission.waiting > 0
+                ),
             ]
         )
         make = functools.partial(ClientConnection, http, gateway.clients, gateway.count_refusal)

@@ -12,18 +12,17 @@ class Route(NamedTuple):
     dialect: Chat = CHAT
     upload: bool = False  # the body is a form, not JSON
     computes: bool = True  # False: the engine only tokenizes, and caches nothing
-    has_priority_header: bool = False  # elsewhere, vLLM takes a priority only from the body
     takes_salt: bool = True  # False: vLLM ignores `cache_salt`
 
 
 FORWARDED = {
     route.path: route
     for route in [
-        Route("/v1/chat/completions", has_priority_header=True),
+        Route("/v1/chat/completions"),
         Route("/v1/chat/completions/batch"),
-        Route("/v1/completions", has_priority_header=True),
-        Route("/v1/responses", Responses(), has_priority_header=True),
-        Route("/v1/messages", Messages(), has_priority_header=True),
+        Route("/v1/completions"),
+        Route("/v1/responses", Responses()),
+        Route("/v1/messages", Messages()),
         Route("/v1/messages/count_tokens", Messages(), computes=False),
         Route("/v1/embeddings", Pooling()),
         Route("/v2/embed", CohereEmbed(), takes_salt=False),

@@ -24,8 +24,9 @@ class KeyedTasks(Generic[Key]):
             self.start(key)
 
     def start(self, key: Key) -> None:
-        """It is forgotten when its work returns."""
-        self._tasks[key] = asyncio.create_task(self._persist(key))
+        """Unless it runs already. It is forgotten when its work returns."""
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(self._persist(key))
 
     async def _persist(self, key: Key) -> None:
         while True:

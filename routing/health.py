@@ -54,6 +54,10 @@ class Health(Struct, frozen=True):
     full_seconds: float = 0.0  # for which the limit holds
 
     @property
+    def is_reachable(self) -> bool:
+        return self.state in (State.UP, State.STALLED, State.BUSY)
+
+    @property
     def problem(self) -> str:
         return self.failure if self.state is State.DOWN else self.state.value
 
@@ -150,6 +154,23 @@ def _observe(health: Health, seen: Observed, now: float) -> Health:
         "down_at": down_at,
     }
     return replace(health, state=state, failure=failure, quiet_seconds=quiet, limit=limit, **times)
+
+
+class Use(Enum):
+    """Which requests a replica may get."""
+
+    ANY = auto()  # It is in rotation.
+    LAST_RESORT = auto()  # Only those that no other replica of its model can take.
+    FINISHING = auto()  # It drains, so only those that were already waiting for it.
+    NONE = auto()
+
+
+def use_of(health: Health, *, is_ejected: bool, is_draining: bool) -> Use:
+    if not health.is_reachable:
+        return Use.NONE
+    if is_draining:
+        return Use.FINISHING
+    return Use.ANY if health.state is State.UP and not is_ejected else Use.LAST_RESORT
 
 
 class Verdict(Enum):

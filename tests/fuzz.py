@@ -14,20 +14,21 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["warmgate", "python_multipart"]):
+    from bench.simulated_gateway import Clock, Outbox
     from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
     from tests.support.wire import read_answer
     from warmgate.engine.config.config_file import load_config
     from warmgate.engine.config.errors import FileError
     from warmgate.gateway.errors import Refusal
-    from warmgate.gateway.request.summary import Reading, summarize
+    from warmgate.gateway.request.summary import ReadOptions, summarize
     from warmgate.gateway.routes import FORWARDED
     from warmgate.gateway.server.headers import tolerate
     from warmgate.gateway.stream.events import EventSplitter, are_comments, is_cut_short
     from warmgate.gateway.stream.resume.resumption import Resumption
     from warmgate.gateway.stream.resume.shapes import CannotResume
-    from warmgate.routing.balance.engine_metrics import read_metrics
     from warmgate.routing.balance.replica import Replica
     from warmgate.routing.balance.router import Router
+    from warmgate.routing.balance.vllm_metrics import read_metrics
     from warmgate.routing.protocol import peer_messages as peer
     from warmgate.routing.schedule.scheduler import Scheduler
 
@@ -56,7 +57,7 @@ def head(data):
 def body(data):
     for path in ("/v1/chat/completions", "/v1/responses"):
         with contextlib.suppress(Refusal):
-            summarize(FORWARDED[path], data, Reading(b"", 0, 128))
+            summarize(FORWARDED[path], data, ReadOptions(b"", 0, 128))
 
 
 def form(data):
@@ -65,7 +66,7 @@ def form(data):
         summarize(
             FORWARDED["/v1/audio/translations"],
             rest,
-            Reading(kind.decode(errors="replace").encode(), 0, 9),
+            ReadOptions(kind.decode(errors="replace").encode(), 0, 9),
         )
 
 
@@ -99,14 +100,13 @@ def resume(data):
 
 
 def peers(data):
-    router = Router()
+    router = Router(Outbox(Clock(), None))
     router.replicas["r"] = replica = Replica("r", "r", 1)
-    scheduler = Scheduler(router, lambda _: [replica])
+    scheduler = Scheduler(router, lambda *_: [replica])
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
         for message in peer.decode_batch(data):
-            hearer = scheduler if type(message) is peer.Waiting else router
-            hearer.hear("peer", message, 0)
-    router.drop_peer("peer", 0)
+            scheduler.hear("peer", message, 0)
+    scheduler.drop_peer("peer", 0)
     assert replica.owned == replica.context_bytes == 0
 
 
@@ -152,9 +152,9 @@ SEEDS = {
                 peer.Ended(1, 5),
                 peer.Cached("r", [7], [8]),
                 peer.Read("r", peer.Reading(9)),
-                peer.Waiting({"r": 1}),
+                peer.QueueState("m", [peer.WaitingRequest("r", 0, 1, 1, 1, 0, 0)], 1, 1, 0, 0),
                 peer.Stalled("r"),
-                peer.Struck(1, "r", 2, 0.5),
+                peer.Crashed(1, "r", 2, 0.5),
             ]
         )
     ],

@@ -18,7 +18,7 @@ from warmgate.engine.config.schema import schema
 from warmgate.engine.config.variables import names_in
 from warmgate.engine.config.vllm_options import kind_of
 from warmgate.engine.control.metrics import ControllerMetrics
-from warmgate.engine.decisions.cluster import load_cluster
+from warmgate.engine.decisions.placing.cluster import load_cluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

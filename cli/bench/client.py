@@ -25,10 +25,15 @@ class Result:
 
 class Client:
     def __init__(
-        self, session: aiohttp.ClientSession, urls: Sequence[str], model: str, seed: int
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        model: str,
+        seed: int,
+        on_result: Callable[[], None] = lambda: None,
     ) -> None:
         self.results: list[Result] = []
-        self.on_result: Callable[[Result], None] = lambda _: None
+        self._on_result = on_result
         self._session = session
         self._urls = urls
         self._model = model
@@ -61,7 +66,7 @@ class Client:
             result.error = "the stream is not in OpenAI's format"
         result.seconds = time.monotonic() - result.started
         self.results.append(result)
-        self.on_result(result)
+        self._on_result()
         return result
 
 

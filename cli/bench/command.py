@@ -13,7 +13,7 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ...gateway.server.keys import KEYS_VARIABLE
+from ...gateway.tenants.keys import KEYS_VARIABLE
 from ...gateway.upstream.pool import describe_failure
 from ...routing.protocol.secrets import split_secrets
 from ..failure import BadUsage, Failure
@@ -69,12 +69,11 @@ async def _measure(
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
     ) as session:
         models = [await _find_model(session, base, args.model) for base in bases]
-        client = Client(session, bases, models[0], seed)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
             total = len(trace) if trace else args.chats * args.turns
             bar = progress.add_task("requests", total=total)
-            client.on_result = lambda _: progress.advance(bar)
+            client = Client(session, bases, models[0], seed, lambda: progress.advance(bar))
             if trace:
                 await replay(client, trace, args.speed, seed)
             else:

@@ -93,7 +93,7 @@ def settle(model: ModelSpec, folders: Sequence[Path]) -> ModelSpec:
         adapters=adapters,
         adapter_folder=model.adapter_folder and on_nodes(model.adapter_folder),
         _files=files_in(model.flags, folders),
-        _takes_adapters=(is_asked or model.engine == "sim") and not _against_adapters(model),
+        _takes_adapters=(is_asked or not model.loads_weights) and not _against_adapters(model),
     )
 
 

@@ -63,8 +63,6 @@ class FileWatch:
         self.config = config
         self.is_valid = True
         self.note = ""  # why the file is not in force, or not all of it
-        self.on_reload: Callable[[bool], None] = lambda was_asked: None
-        self.on_refusal: Callable[[], None] = lambda: None
         self.name = os.path.abspath(path) if path else ""
         self._path = path
         self._load = load
@@ -83,9 +81,11 @@ class FileWatch:
     def ask(self) -> None:
         self._poller.asked.set()
 
-    async def follow(self) -> None:
+    async def follow(self, on_look: Callable[[bool], None]) -> None:
+        """After each look at the file, `on_look` is told whether a signal has put it in force."""
         async for content in self._poller:
             self._poller.is_due = not await self.reload(content)
+            on_look(self._poller.was_asked and not (self._poller.is_due or self.note))
 
     async def reload(self, content: bytes | str) -> bool:
         """False if it is to be looked at again."""
@@ -109,15 +109,12 @@ class FileWatch:
         if (gone or is_cut) and not self.is_still:
             what = ", ".join(sorted(gone)) or "its last lines"
             self.note = f"{path} has lost {what}. It counts once it stands for {STILL_SECONDS:g} s."
-            self.on_refusal()
             return False
         self.config, self._in_force, self.note = config, content, ""
-        self.on_reload(was_asked)
         await asyncio.to_thread(self._cut_files.remember, text, listed)
         return True
 
     def _refuse(self, why: str) -> bool:
         keys = ", with any key that was revoked since" * bool(self.config.tenants)
         self.is_valid, self.note = False, f"The last valid file stays in force{keys}. {why}"
-        self.on_refusal()
         return True

@@ -69,6 +69,11 @@ class ModelSpec(Struct, frozen=True):
     _files: dict[str, str] = field(default_factory=dict)  # where its flags' relative paths lead
 
     @property
+    def loads_weights(self) -> bool:
+        """The simulated engine has no model to look up or download, and needs no vLLM."""
+        return self.engine != "sim"
+
+    @property
     def context_parallel(self) -> int:
         """For prefill, which takes ranks of its own. That for decode reuses the others."""
         return parse_number(self.options.get("prefill_context_parallel_size")) or 1

@@ -1,6 +1,7 @@
 """Reads a YAML file into a msgspec type, and answers every mistake with its line."""
 
 import difflib
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,7 +65,7 @@ class Document(Generic[T]):
         return self._lines.get(where, 1)
 
     def _typed(self, node: yaml.Node, annotation: Any, where: Where) -> Any:
-        kind = types.type_info(annotation)
+        kind = _kind_of(annotation)
         try:
             return msgspec.convert(self._plain(node, kind, where), annotation, strict=False)
         except msgspec.ValidationError:
@@ -135,7 +136,7 @@ class Document(Generic[T]):
         return str(expand(template, self.variables))
 
     def _struct(self, node: yaml.MappingNode, kind: types.StructType, where: Where) -> Any:
-        fields = {f.name: f for f in msgspec.structs.fields(kind.cls) if not f.name.startswith("_")}
+        fields = _fields_of(kind.cls)
         plain = {}
         for key, child in self._pairs(node, where, respell=True):
             if key not in fields:
@@ -190,6 +191,14 @@ class Document(Generic[T]):
                 "this has no value, so vLLM would not get it. Write `true` or the value after "
                 "the colon, or `null` to leave it out."
             )
+
+
+_kind_of = functools.cache(types.type_info)
+
+
+@functools.cache
+def _fields_of(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {f.name: f for f in msgspec.structs.fields(struct) if not f.name.startswith("_")}
 
 
 def _shown(step: str | int, is_of_tenant: bool) -> str:

@@ -156,7 +156,7 @@ def _notices(given: Given, ours: set[str], model: ModelSpec) -> Iterator[str]:
             "Run this line once for the whole cluster, with --ray-address if it has several nodes."
         )
     yield from (_NOTICES[name] for name in given if name in _NOTICES)
-    for name in given if model.engine == "vllm" else ():
+    for name in given if model.loads_weights else ():
         if not (kind_of(name) or is_retired(name.removeprefix("no_"))):
             near = difflib.get_close_matches(name, known_options(), 1, cutoff=0.8)
             hint = f" Did you mean {flag_of(near[0])}?" if near else ""

@@ -1,6 +1,7 @@
 """From a file's bytes to YAML's nodes, which know their lines."""
 
 import copy
+import functools
 import json
 import re
 from pathlib import Path
@@ -37,6 +38,7 @@ def read_text(path: Path) -> str:
         raise FileError(f"{path}:{line}: this is not UTF-8. Save it as UTF-8.") from None
 
 
+@functools.lru_cache(1)  # A reload looks at the same text three times.
 def compose(text: str) -> yaml.Node | None:
     return _Loader(text).get_single_node()
 

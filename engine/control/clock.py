@@ -16,7 +16,7 @@ class Clock:
         self._read_at, self._lost = math.inf, 0.0
 
     def real(self) -> float:
-        """For what runs out whether we run or not, as the lease does."""
+        """For what runs out whether we run or not, as the leadership does."""
         return asyncio.get_running_loop().time()
 
     def now(self) -> float:

@@ -1,6 +1,7 @@
 """Compares the file with what runs, acts on the difference, and tells the gateways."""
 
 import asyncio
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from ..config.spec import Config, ModelSpec
 from ..node.machine import http_url
 from ..node.node_actor import GatewayOrder
 from .gateways import Gateways
-from .lease import Lease
+from .leadership import Leadership
 from .model_files import ModelFiles
 from .nodes import LiveNode, Nodes
 from .notes import ModelNote, Notes, read_notes
@@ -37,7 +38,7 @@ _GATHER_SECONDS = 2.0
 
 
 class Controller:
-    def __init__(self, file: FileWatch, options: Options, ray: Ray, lease: Lease) -> None:
+    def __init__(self, file: FileWatch, options: Options, ray: Ray, leadership: Leadership) -> None:
         """Time is told by `ray.clock`, which also times the calls to Ray."""
         self.file, self.options, self.ray, self.clock = file, options, ray, ray.clock
         self.started = self.clock.now()
@@ -52,10 +53,10 @@ class Controller:
             options.control_port,
         )
         self._listening = file.config.gateway
-        self._lease = lease
+        self._leadership = leadership
         self._files = ModelFiles(self.nodes)
         self._placer = Placer(self.nodes, self._files)
-        context = Context(self.clock, options, lambda: self.config, self.gateways, lease)
+        context = Context(self.clock, options, lambda: self.config, self.gateways, leadership)
         self.metrics = context.metrics
         self.reconciler = Reconciler(self._placer, self._files, context)
         self._swaps = Swaps(self.reconciler, self._placer, self.nodes, self._files, context)
@@ -83,11 +84,19 @@ class Controller:
         notes += (*self._files.warnings(self._specs()), *self._of_engines())
         return [*filter(None, notes), *self.gateways.warnings()]
 
-    async def run(self) -> None:
+    async def run(self, on_reload: Callable[[], None] = lambda: None) -> None:
         """Raises CallFailed when it must join Ray anew."""
+
+        def on_look(was_asked: bool) -> None:
+            on_reload()
+            if was_asked:
+                self.retry_rolls()
+
         try:
             await self._adopt()
-            await asyncio.gather(self._keep_publishing(), self._keep_acting(), self.file.follow())
+            await asyncio.gather(
+                self._keep_publishing(), self._keep_acting(), self.file.follow(on_look)
+            )
         finally:
             self.nodes.close()
             for replica in self.reconciler.replicas:
@@ -116,7 +125,7 @@ class Controller:
                 self.nodes.leaving.intersection(self.nodes.by_id),
                 frozenset(r.run.id for r in replicas if r.run and r.is_restarting),
             )
-            if notes != self._saved and self._lease.is_held:
+            if notes != self._saved and self._leadership.is_held:
                 await self.ray.write_notes(msgspec.json.encode(notes))
                 self._saved = notes
 
@@ -151,7 +160,7 @@ class Controller:
                 self.nodes.groups = read_groups()
                 await self.nodes.refresh()
                 self._ray_problem, answered = "", self.clock.now()
-                if self._lease.is_held:
+                if self._leadership.is_held:
                     await self._act(all_or_none=private and not self.has_acted)
                     self.has_acted = True
             except CallFailed as error:
@@ -216,7 +225,7 @@ class Controller:
         if self.clock.now() >= self._sweep_due:
             owned = {r.run.id for r in self.reconciler.replicas if r.run}
             for run in set(await self.ray.reserved_runs()) - owned:
-                await self._lease.until_held()
+                await self._leadership.until_held()
                 await self.ray.release(run)
             self._sweep_due = self.clock.now() + _SWEEP_SECONDS
 

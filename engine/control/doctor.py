@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...routing.protocol.table import DEFAULT_CONTROL_PORT
 from ..config.spec import Config, ModelSpec
-from ..decisions.model_facts import GIB
+from ..decisions.models.facts import GIB
 from ..node.doctor_actor import DoctorActor, FreeSpace, reach_all
 from .nodes import LiveNode, Nodes
 from .ray_api import Actor, CallFailed, Ray
@@ -127,7 +127,7 @@ class Doctor:
                 self._note(node.name, "vLLM", "ok", f"{vllm.version or 'It'} runs: {vllm.path}")
 
     async def _check_models(self, node: LiveNode, actor: Actor) -> None:
-        specs = [spec for spec in self._specs if spec.engine == "vllm"]
+        specs = [spec for spec in self._specs if spec.loads_weights]
         inspections = await self._nodes.inspect(node, specs)
         to_download: Counter[str] = Counter()
         for spec in specs:

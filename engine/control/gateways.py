@@ -23,8 +23,8 @@ from ...routing.protocol.table import (
     Table,
     Waits,
 )
-from ..decisions.outliers import Outlier
-from ..decisions.scaling import Load
+from ..decisions.fleet.outliers import Outlier
+from ..decisions.fleet.scaling import Load
 from ..node.machine import http_url
 from .clock import Clock
 

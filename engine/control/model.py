@@ -4,9 +4,9 @@ import math
 
 from ...routing.protocol.table import LiveAdapters, ModelEntry
 from ..config.spec import ModelSpec
-from ..decisions.outliers import Replacements
-from ..decisions.scaling import Load, Scaler
-from ..decisions.swapping import IDLE_SECONDS
+from ..decisions.fleet.outliers import Replacements
+from ..decisions.fleet.scaling import Load, Scaler
+from ..decisions.fleet.swapping import IDLE_SECONDS
 from .clock import Clock
 from .gateways import Gateways
 from .notes import ModelNote

@@ -9,10 +9,10 @@ import msgspec
 
 from ..config.engine_args import parse_number
 from ..config.spec import ModelSpec
-from ..decisions.cluster import Part
-from ..decisions.data_parallel import as_run
-from ..decisions.first_start import SPARSE_NEEDS_NVCC
-from ..decisions.model_facts import Inspection, ModelFacts, parallelism_problem
+from ..decisions.models.data_parallel import as_run
+from ..decisions.models.facts import Inspection, ModelFacts, parallelism_problem
+from ..decisions.placing.cluster import Part
+from ..decisions.vllm.first_start import SPARSE_NEEDS_NVCC
 from ..sim.batching import Hardware
 from .nodes import LiveNode, Nodes
 from .ray_api import CallFailed
@@ -40,7 +40,7 @@ class ModelFiles:
         self._downloading_at: dict[str, float] = {}  # by node's id, when it was last asked
 
     def get(self, spec: ModelSpec) -> Inspection | None:
-        return Inspection() if spec.engine == "sim" else self._found.get(_key(spec))
+        return Inspection() if not spec.loads_weights else self._found.get(_key(spec))
 
     def was_tried(self, spec: ModelSpec) -> bool:
         return self.get(spec) is not None or _key(spec) in self._due_at
@@ -56,7 +56,7 @@ class ModelFiles:
 
     def max_length(self, spec: ModelSpec) -> int | None:
         """The context that its engine is expected to take, in tokens."""
-        own = Hardware().max_length if spec.engine == "sim" else self.facts(spec).max_length
+        own = Hardware().max_length if not spec.loads_weights else self.facts(spec).max_length
         return parse_number(spec.options.get("max_model_len")) or own or None
 
     def as_run(self, specs: Sequence[ModelSpec], running: Sequence[ModelSpec]) -> list[ModelSpec]:
@@ -97,7 +97,7 @@ class ModelFiles:
         due = {
             spec.name: spec  # one version at a time, since answers come by name
             for spec in specs
-            if spec.engine == "vllm" and self._due_at.get(_key(spec), 0) <= horizon
+            if spec.loads_weights and self._due_at.get(_key(spec), 0) <= horizon
         }
         if due:
             self._task = asyncio.create_task(self.inspect(list(due.values())))
@@ -132,7 +132,7 @@ class ModelFiles:
     async def download(self, spec: ModelSpec, parts: Sequence[Part], control_port: int) -> bool:
         """Starts it where it has not been started, never waits, and says whether all have it."""
         finished, ray = 0, self._nodes.ray
-        for node in [self._nodes.by_name[part.node] for part in parts if spec.engine == "vllm"]:
+        for node in [self._nodes.by_name[part.node] for part in parts if spec.loads_weights]:
             self._downloading_at[node.info.id] = self._nodes.clock.now()
             with contextlib.suppress(CallFailed):
                 if node.actor:
@@ -141,7 +141,7 @@ class ModelFiles:
                             finished += 1
                         case str(problem):
                             raise DownloadFailed(node.name, problem)
-        return spec.engine == "sim" or finished == len(parts)
+        return not spec.loads_weights or finished == len(parts)
 
 
 def _could_hold(node: LiveNode, spec: ModelSpec) -> bool:

@@ -11,10 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..config.spec import ModelSpec
-from ..decisions.cluster import WHOLE, Node, NodeState, Part, units
-from ..decisions.growth import Group
-from ..decisions.model_facts import Inspection
-from ..decisions.vllm_versions import untested_warning
+from ..decisions.fleet.growth import Group
+from ..decisions.models.facts import Inspection
+from ..decisions.placing.cluster import WHOLE, Node, NodeState, Part, units
+from ..decisions.vllm.versions import untested_warning
 from ..node import node_probe
 from ..node.node_actor import GatewayOrder, NodeActor, NodeQuestion, NodeReport
 from ..node.node_probe import ACTOR_PROTOCOL, ACTORS_NEED

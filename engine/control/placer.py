@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ..config.spec import ModelSpec
-from ..decisions.cluster import NodeState, Part, booked
-from ..decisions.cpu_defaults import memory_needed, memory_problem
-from ..decisions.demand import Demand, demand_of
-from ..decisions.explain import explain
-from ..decisions.placement import Placement, place
-from ..decisions.rollout import make_room
+from ..decisions.fleet.rollout import make_room
+from ..decisions.placing.cluster import NodeState, Part, booked
+from ..decisions.placing.demand import Demand, demand_of
+from ..decisions.placing.explain import explain
+from ..decisions.placing.placement import Placement, place
+from ..decisions.vllm.cpu_defaults import memory_needed, memory_problem
 from ..node.machine import node_environment
 from .model_files import ModelFiles
 from .nodes import Nodes
@@ -152,7 +152,7 @@ class Placer:
 
     def _memory_problem(self, spec: ModelSpec, parts: Sequence[Part], node: str) -> str | None:
         report = self._nodes.by_name[node].report
-        if spec.engine != "vllm" or parts[0].gpus or not report:
+        if not spec.loads_weights or parts[0].gpus or not report:
             return None
         need = self._memory_needed(spec) // len({part.node for part in parts})
         return memory_problem([(spec.name, need)], report.memory)
@@ -173,6 +173,6 @@ class Placer:
     def _lack_of_memory(self, replicas: list[Replica], demands: list[Demand]) -> str | None:
         """For a private Ray, whose one node is this machine."""
         pairs = zip((replica.spec for replica in replicas), demands, strict=True)
-        on_cpu = (spec for spec, demand in pairs if spec.engine == "vllm" and not demand.gpu)
+        on_cpu = (spec for spec, demand in pairs if spec.loads_weights and not demand.gpu)
         memory = sum(node.report.memory for node in self._nodes.alive if node.report)
         return memory_problem([(spec.name, self._memory_needed(spec)) for spec in on_cpu], memory)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, json
 
 from ..config.errors import EngineError
-from ..decisions.cluster import Bundle
+from ..decisions.placing.cluster import Bundle
 from .clock import Clock
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from ..decisions.cluster import Bundle
+from ..decisions.placing.cluster import Bundle
 from .clock import Clock
 from .ray_api import Actor, CallFailed, Ray, RayNode
 

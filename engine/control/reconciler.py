@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ..config.spec import ModelSpec
-from ..decisions.rollout import Member, decide
+from ..decisions.fleet.rollout import Member, decide
 from .model import Model
 from .model_files import DownloadFailed, ModelFiles
 from .notes import ModelNote

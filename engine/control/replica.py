@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.spec import Config, ModelSpec
-from ..decisions.cluster import Part
-from ..decisions.health import Sample, Verdict, judge
-from ..decisions.model_facts import Inspection
+from ..decisions.fleet.health import Sample, Verdict, judge
+from ..decisions.models.facts import Inspection
+from ..decisions.placing.cluster import Part
 from .clock import Clock
 from .gateways import Gateways
-from .lease import Lease
+from .leadership import Leadership
 from .metrics import ControllerMetrics
 from .nodes import LiveNode
 from .run import Run, RunFailed
@@ -50,7 +50,7 @@ class Context:
     options: Options
     config: Callable[[], Config]
     gateways: Gateways
-    lease: Lease
+    leadership: Leadership
     metrics: ControllerMetrics = field(default_factory=ControllerMetrics)
     card_locks: dict[tuple[str, int], asyncio.Lock] = field(default_factory=dict)
     last_stuck: dict[str, "Replica"] = field(default_factory=dict)  # by model
@@ -238,9 +238,9 @@ class Replica:
             polling.result()
             await self._examine(run)
         except RunFailed as failure:
-            if self._context.lease.is_held or not failure.is_of_node:
+            if self._context.leadership.is_held or not failure.is_of_node:
                 raise
-            await self._context.lease.until_held()  # the silence may have been our own
+            await self._context.leadership.until_held()  # the silence may have been our own
         finally:
             self.is_silent = False
             polling.cancel()
@@ -324,7 +324,7 @@ class Replica:
 
     async def _stop_run(self) -> None:
         if self.run:
-            await self._context.lease.until_held()
+            await self._context.leadership.until_held()
             can_wait = self.run.is_ready and self.state is State.STOPPING
             lock = self._card_lock(self.run) if can_wait else None
             if lock and lock.locked():

@@ -11,9 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..config.spec import Config, ModelSpec, PortRange
-from ..decisions.cluster import Part, bundle
-from ..decisions.health import Vitals
-from ..decisions.model_facts import Inspection
+from ..decisions.fleet.health import Vitals
+from ..decisions.models.facts import Inspection
+from ..decisions.placing.cluster import Part, bundle
 from ..node.launch import Launch
 from ..node.machine import http_url
 from ..node.node_actor import NodeActor

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ..config.spec import ModelSpec
 from ..decisions.changes import changes
-from ..decisions.cluster import freed
-from ..decisions.model_facts import Inspection
+from ..decisions.models.facts import Inspection
+from ..decisions.placing.cluster import freed
 from ..decisions.plan import Plan, make_plan
 from ..node.preview import planned_commands
 from .model_files import ModelFiles
@@ -43,7 +43,7 @@ async def plan_on(nodes: Nodes, specs: Sequence[ModelSpec], has_tenants: bool = 
     running = [(run.record.spec, run.held) for run in await Run.find_all(nodes)]
     files = ModelFiles(nodes)
     with contextlib.suppress(TimeoutError):
-        await nodes.clock.within(_SECONDS, files.inspect([s for s in specs if s.engine == "vllm"]))
+        await nodes.clock.within(_SECONDS, files.inspect([s for s in specs if s.loads_weights]))
     found = {spec.name: files.get(spec) or Inspection() for spec in specs}
     placer, held = Placer(nodes, files), [(s, part) for s, parts in running for part in parts]
     now = placer.states(specs, held)

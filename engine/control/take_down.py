@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from ..node.state_actor import LEASE_SECONDS
-from .lease import TAKEN_DOWN
+from ..node.state_actor import TERM_SECONDS
+from .leadership import TAKEN_DOWN
 from .ray_api import CallFailed, Ray
 
 _STOP_SECONDS = 150  # a gateway's usual time to finish, and some
@@ -16,7 +16,7 @@ async def take_down(ray: Ray, *, from_outside: bool) -> int:
     if from_outside and state:
         with contextlib.suppress(CallFailed):
             await ray.call(state["state"], "seize", TAKEN_DOWN, seconds=5)
-            await asyncio.sleep(LEASE_SECONDS / 3)  # a running controller notices, and ends
+            await asyncio.sleep(TERM_SECONDS / 3)  # a running controller notices, and ends
     for prefix in ("node:", "rank:"):
         actors = await ray.named_actors(prefix)
         stops = (ray.call(actor, "stop", seconds=_STOP_SECONDS) for actor in actors.values())

@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from ..config.spec import ModelSpec
-from .cluster import NodeState, Part, freed
-from .demand import Demand
-from .placement import place
-from .rollout import make_room
+from .fleet.rollout import make_room
+from .placing.cluster import NodeState, Part, freed
+from .placing.demand import Demand
+from .placing.placement import place
 
 Running = tuple[ModelSpec, Sequence[Part]]
 

@@ -7,13 +7,13 @@ from msgspec.structs import asdict
 
 from ..config.spec import ModelSpec
 from .changes import Change
-from .cluster import Node, NodeState, Part
-from .data_parallel import as_run
-from .demand import Demand, demand_of
-from .explain import explain
-from .model_facts import Inspection, parallelism_problem
-from .placement import place
-from .swapping import rivals
+from .fleet.swapping import rivals
+from .models.data_parallel import as_run
+from .models.facts import Inspection, parallelism_problem
+from .placing.cluster import Node, NodeState, Part
+from .placing.demand import Demand, demand_of
+from .placing.explain import explain
+from .placing.placement import place
 
 _MOST_EXTRAS = 100  # of one model that are tried, however high its `max`
 

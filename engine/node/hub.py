@@ -20,8 +20,8 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from ..decisions.checkpoint import WEIGHTS_SUFFIXES, Checkpoint
-from ..decisions.model_facts import Inspection, facts_from_config
+from ..decisions.models.checkpoint import WEIGHTS_SUFFIXES, Checkpoint
+from ..decisions.models.facts import Inspection, facts_from_config
 from .sources import Source
 
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")

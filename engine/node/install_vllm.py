@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..config.errors import EngineError
-from ..decisions.vllm_versions import CPU_VERSION, GPU_VERSION
+from ..decisions.vllm.versions import CPU_VERSION, GPU_VERSION
 from .find_vllm import INSTALLED_MARK, has_gpu_driver
 
 CHOICE_FILE = "chosen-device"

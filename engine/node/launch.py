@@ -1,7 +1,6 @@
 """The command line and the environment of one node's share of a replica."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,12 +11,11 @@ from ..config.engine_args import group_flags, to_flags
 from ..config.retired import modernise
 from ..config.spec import ModelSpec
 from ..config.vllm_options import option_name
-from ..decisions.adapters import adapter_environment, adapter_options
-from ..decisions.cpu_defaults import cpu_environment, cpu_options
-from ..decisions.model_facts import USABLE_SHARE, Inspection
+from ..decisions.models.facts import USABLE_SHARE, Inspection
+from ..decisions.vllm.adapters import adapter_environment, adapter_options
 from .engine_secrets import inheritable
 from .find_vllm import Vllm
-from .guard.warmgate_privacy.middleware import NO_DOMAIN
+from .kinds import KINDS
 from .sources import STAY_HOME
 
 _GUARD_FOLDER = Path(__file__).with_name("guard")
@@ -70,24 +68,19 @@ class Site(Struct, frozen=True):
 
 
 def _on_cpu(launch: Launch, site: Site) -> bool:
-    return launch.spec.engine == "vllm" and (not launch.gpu or site.vllm.is_cpu_build)
+    return KINDS[launch.spec.engine].is_on_cpu(launch.gpu, site.vllm)
 
 
 def command(launch: Launch, site: Site, flags: Sequence[str] | None = None) -> list[str]:
     """`flags` take the place of the model's own, which may hold secrets."""
     spec = launch.spec
     flags = modernise(spec.flags if flags is None else flags, site.vllm.version)[0]
-    defaults: dict[str, object] = {}
-    if _on_cpu(launch, site):
-        defaults = cpu_options(
-            spec, launch.inspection.facts, {**site.environment, **spec.env_on(site.environment)}
-        )
+    kind, on_cpu = KINDS[spec.engine], _on_cpu(launch, site)
+    defaults = kind.options(spec, launch.inspection.facts, on_cpu, site.environment)
     if "enable_prompt_tokens_details" not in spec.options:
         defaults["enable_prompt_tokens_details"] = True
     if launch.by_priority and "scheduling_policy" not in spec.options:
         defaults["scheduling_policy"] = "priority"
-    if spec.engine == "vllm" and "allowed_media_domains" not in spec.options:
-        defaults["allowed_media_domains"] = NO_DOMAIN
     defaults |= adapter_options(spec)
     ours: dict[str, object] = {"served_model_name": spec.name}
     if 0 < launch.gpu < 1:
@@ -100,9 +93,7 @@ def command(launch: Launch, site: Site, flags: Sequence[str] | None = None) -> l
     else:
         # The last middleware is the outermost, so the user's own is guarded too.
         ours |= {"host": site.address, "port": site.port, "middleware": _GUARD}
-    program = [site.vllm.path]
-    if spec.engine == "sim":
-        program = [sys.executable, "-P", "-m", "warmgate.engine.sim"]
+    program = kind.program(site.vllm)
     inner = [] if launch.is_headless else to_flags({"middleware": [_REPLAY, *_PRIVACY]})
     return [*program, "serve", spec.source, *to_flags(defaults), *flags, *inner, *to_flags(ours)]
 
@@ -131,10 +122,7 @@ def _parallelism(launch: Launch, site: Site) -> dict[str, object]:
 def environment(launch: Launch, site: Site) -> dict[str, str]:
     spec = launch.spec
     defaults = {"PYTHONUNBUFFERED": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75"}
-    if _on_cpu(launch, site):
-        defaults |= cpu_environment(spec, launch.threads)
-    else:
-        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi and Ray count the cards
+    defaults |= KINDS[spec.engine].environment(spec, _on_cpu(launch, site), launch.threads)
     if not site.has_kernels:  # before 0.35, vLLM dies of that where it could fall back
         defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     if site.is_offline:

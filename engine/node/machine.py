@@ -14,7 +14,7 @@ import psutil
 from yarl import URL
 
 from ..config.spec import PortRange
-from ..decisions.first_start import Driver
+from ..decisions.vllm.first_start import Driver
 
 USER_HOME_VARIABLE = "WARMGATE_USER_HOME"
 GKE_DRIVER = Path("/usr/local/nvidia")

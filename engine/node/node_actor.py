@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from ..config.spec import ModelSpec
 from ..config.variables import conceal
-from ..decisions.first_start import refusal, warnings
-from ..decisions.vllm_versions import version_problem
+from ..decisions.vllm.first_start import refusal, warnings
+from ..decisions.vllm.versions import version_problem
 from . import machine
 from .find_vllm import Vllm, find_vllm
 from .kept_process import KeptProcess, tail
@@ -85,7 +85,7 @@ class NodeActor:
             env = self._environment | spec.env_on(self._environment)
             if unset := spec.unset_on(self._environment):
                 vllm[spec.name] = Vllm(problem=next(iter(unset.values())))
-            elif spec.engine == "vllm":
+            elif spec.loads_weights:
                 if (key := (spec.executable, env.get("PATH"))) not in found:
                     found[key] = find_vllm(spec.executable, env)
                 vllm[spec.name] = self._examined(found[key], spec, env)

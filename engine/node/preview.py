@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from ..config.equal_file import without_secrets
 from ..config.spec import ModelSpec, PortRange
-from ..decisions.cluster import NodeState, Part
-from ..decisions.model_facts import Inspection
+from ..decisions.models.facts import Inspection
+from ..decisions.placing.cluster import NodeState, Part
 from .find_vllm import Vllm
 from .launch import Launch, Site, command
 

@@ -19,12 +19,13 @@ from msgspec.structs import replace
 
 from ..config.spec import PortRange
 from ..config.variables import conceal
-from ..decisions.health import Vitals
-from ..decisions.remedies import NEIGHBOUR_LEFT, find_remedy
+from ..decisions.fleet.health import Vitals
+from ..decisions.vllm.remedies import NEIGHBOUR_LEFT, find_remedy
 from . import launch as launching
 from .engine_secrets import hide_secrets
 from .find_vllm import find_vllm
 from .kept_process import KeptProcess, describe_exit
+from .kinds import KINDS, EngineKind
 from .last_lines import last_lines, telling_lines
 from .launch import Launch, Site
 from .machine import hold_port, interface_of, node_environment, reset_oom_score, tree_activity
@@ -117,7 +118,7 @@ class RankActor:
         """Beside the engine's start, which waits on the hub cache's own locks."""
         launch = msgspec.json.decode(launch_json, type=Launch)
         assert self._given
-        if launch.spec.engine == "vllm":
+        if launch.spec.loads_weights:
             self._download = start_download(launch.spec, self._environment, Path(self._given.log))
 
     def start(self, launch_json: str) -> None:
@@ -145,7 +146,9 @@ class RankActor:
         else:
             token = launch.token.partition(",")[0]
             self._probe = Probe((given.address, given.port), token, spec.name)
-            threading.Thread(target=self._await_ready, args=[self._probe], daemon=True).start()
+            threading.Thread(
+                target=self._await_ready, args=[self._probe, KINDS[spec.engine]], daemon=True
+            ).start()
 
     def poll(self) -> str:
         engine, summary, problem, status = self._engine, self._fault, "", None
@@ -197,13 +200,13 @@ class RankActor:
         self._held.append(hold_port(address, ports))
         return int(self._held[-1].getsockname()[1])
 
-    def _await_ready(self, probe: Probe) -> None:
+    def _await_ready(self, probe: Probe, kind: EngineKind) -> None:
         assert self._engine
         while self._engine.wait(0.1) is None:
             try:
                 with contextlib.suppress(OSError):
                     self._route = probe.check_ready()
-                    self._warning = conceal(probe.warning(), self._masks)
+                    self._warning = conceal(probe.warning(kind.report_paths), self._masks)
                     self._ready = True
                     return
             except EngineFault as fault:

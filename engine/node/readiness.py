@@ -5,13 +5,11 @@ import io
 import json
 import threading
 import wave
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from ...routing.balance.engine_metrics import read_metrics
+from ...routing.balance.vllm_metrics import read_metrics
 from ...routing.protocol.peer_messages import Reading
-from .guard.warmgate_privacy import middleware as privacy
-from .guard.warmgate_replay.middleware import REPORT_PATH
 
 T = TypeVar("T")
 
@@ -63,9 +61,9 @@ class Probe:
             raise ConnectionError("not healthy yet")
         return self._try_routes()
 
-    def warning(self) -> str:
-        """What our code in the engine could not set up. The simulated engine has none of it."""
-        answers = map(self._ask, (REPORT_PATH, privacy.REPORT_PATH))
+    def warning(self, report_paths: Iterable[str]) -> str:
+        """What our code in the engine could not set up."""
+        answers = map(self._ask, report_paths)
         found = (json.loads(page)["warning"] for status, page in answers if status == 200)
         return ", and ".join(filter(None, found))
 

@@ -15,8 +15,8 @@ from ..config.engine_args import to_args
 from ..config.retired import modernise
 from ..config.spec import ModelSpec
 from ..config.variables import conceal
-from ..decisions.model_facts import Inspection
-from ..decisions.weights import weights_of
+from ..decisions.models.facts import Inspection
+from ..decisions.models.weights import weights_of
 from .kept_process import KeptProcess
 
 STAY_HOME = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -88,7 +88,7 @@ def inspect_models(
     for spec in specs:
         if unset := spec.unset_on(environment):
             found[spec.name] = Inspection(problem=next(iter(unset.values())))
-        elif spec.engine == "vllm":
+        elif spec.loads_weights:
             by_environment[frozenset(spec.env_on(environment).items())].append(spec)
     for own, group in by_environment.items():
         drafts = {spec.name: draft for spec in group if (draft := _draft_of(spec))}

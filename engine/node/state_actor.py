@@ -1,9 +1,9 @@
-"""The Ray actor that holds the controller's lease. It is safe to lose."""
+"""The Ray actor that holds the controller's leadership. It is safe to lose."""
 
 import time
 from collections.abc import Callable
 
-LEASE_SECONDS = 6.0
+TERM_SECONDS = 6.0
 
 
 class StateActor:
@@ -13,13 +13,13 @@ class StateActor:
         self._now, self._holder, self._expires = now, "", 0.0
 
     async def lease(self, holder: str) -> str:
-        """Takes or renews the lease if it can. Returns who holds it."""
+        """Takes or renews the leadership if it can. Returns who holds it."""
         if holder == self._holder or self._now() >= self._expires:
             await self.seize(holder)
         return self._holder
 
     async def seize(self, holder: str) -> None:
-        self._holder, self._expires = holder, self._now() + LEASE_SECONDS
+        self._holder, self._expires = holder, self._now() + TERM_SECONDS
 
     async def give_up(self, holder: str) -> None:
         if holder == self._holder:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..decisions.first_start import Toolchain
+from ..decisions.vllm.first_start import Toolchain
 from .find_vllm import Vllm, package_folders
 
 _USUAL_CUDA_HOME = "/usr/local/cuda"

@@ -114,8 +114,7 @@ async def _serve(args: argparse.Namespace, faults: _Faults) -> None:
         step_seconds=args.sim_step_seconds,
         prefill_tokens_per_second=args.sim_prefill_speed,
     )
-    engine = Engine(hardware, args.max_model_len or hardware.max_length)
-    engine.is_frozen = faults.is_frozen
+    engine = Engine(hardware, args.max_model_len or hardware.max_length, faults.is_frozen)
     adapters = [
         json.loads(module)["name"] if module.startswith("{") else module.partition("=")[0]
         for module in args.lora_modules

@@ -5,7 +5,7 @@ import bisect
 import itertools
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import script, text
 from .batching import Batcher, Hardware, Job
@@ -28,11 +28,14 @@ class Choice:
 
 
 class Engine:
-    def __init__(self, hardware: Hardware, max_length: int) -> None:
+    def __init__(
+        self, hardware: Hardware, max_length: int, is_frozen: Callable[[], bool] = lambda: False
+    ) -> None:
+        """While it is frozen, its routes answer all the same."""
         self.batcher = Batcher(hardware)
         self.max_length = max_length
         self.first_tokens, self.first_token_seconds = 0, 0.0
-        self.is_frozen: Callable[[], bool] = lambda: False  # its routes answer all the same
+        self._is_frozen = is_frozen
         self._work = asyncio.Event()
 
     async def run(self) -> None:
@@ -45,7 +48,7 @@ class Engine:
                 self.batcher.advance(time.monotonic())
 
     async def _thaw(self) -> None:
-        while self.is_frozen():
+        while self._is_frozen():
             await asyncio.sleep(0.05)
             self.batcher.step_ends = time.monotonic()
 
@@ -88,7 +91,7 @@ class Engine:
         progress, arrived = asyncio.Event(), time.monotonic()
         await self._thaw()
         for choice in choices:
-            choice.job.on_tokens = lambda *_: progress.set()
+            choice.job = replace(choice.job, on_tokens=lambda *_: progress.set())
             self.batcher.submit(choice.job, time.monotonic())
         self._work.set()
         try:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...routing.balance.slots import adapter_hash
+from ...routing.health import Use
 from ...routing.protocol.table import Table
 from ..upstream.endpoint import Endpoint
 from .catalog import Catalog
@@ -85,7 +86,7 @@ class Adapters:
         endpoints = [
             one
             for one in catalog.endpoints.values()
-            if one.entry.adapter_slots and one.entry.model in folders and not one.problem
+            if one.entry.adapter_slots and one.entry.model in folders and one.use is Use.ANY
         ]
         reports = await asyncio.gather(*(_ask(one, folders[one.entry.model]) for one in endpoints))
         loaded = {name for report in reports if report for name in report.loaded}

@@ -13,7 +13,7 @@ from ...routing.balance.policy import Policy
 from ...routing.balance.replica import TokenScale
 from ...routing.balance.router import Router
 from ...routing.cache.prompt import Prompt
-from ...routing.health import PeerSawStall, State
+from ...routing.health import PeerSawStall, State, Use
 from ...routing.protocol.peer_messages import Stalled
 from ...routing.protocol.table import ModelEntry, ReplicaEntry, RouteEntry, Table
 from ...routing.protocol.tenants import Tenant
@@ -22,6 +22,7 @@ from ..errors import Refusal, unavailable
 from ..upstream.endpoint import Endpoint, ModelCard
 from . import cards
 from .model import Model
+from .outbox import Outbox
 
 # How long the controller may take to see a death, and to say whether requests are to wait.
 TABLE_SECONDS = 5.0
@@ -31,16 +32,20 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, router: Router, key_for: Callable[[ReplicaEntry], str | None]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        outbox: Outbox,
+        key_for: Callable[[ReplicaEntry], str | None],
+        on_change: Callable[[], None],
+    ) -> None:
         self.endpoints: dict[str, Endpoint] = {}  # by URL
         self.models: dict[str, Model] = {}
         self.aliases: dict[str, str] = {}
         self.routes: dict[str, RouteEntry] = {}
-        self.on_change: Callable[[], None] = lambda: None
-        self.on_new: Callable[[Endpoint], None] = lambda endpoint: None
         self.unanswered: deque[list[int]] = deque(maxlen=32)  # prompts, by their last hash
-        self._router = router
-        self._key_for = key_for
+        self._router, self._outbox, self._key_for = router, outbox, key_for
+        self._on_change = on_change
         self.table, self.has_table = Table(), False
         self.changed = asyncio.Event()
         self._policies: dict[tuple[str, str], Policy] = {}
@@ -68,13 +73,7 @@ class Catalog:
             if url not in self.endpoints:
                 self.endpoints[url] = Endpoint(entry, self._key_for(entry), self._on_health)
                 self._router.replicas[url] = self.endpoints[url].replica
-                self.on_new(self.endpoints[url])
-            endpoint = self.endpoints[url]
-            endpoint.entry, endpoint.replica.group = entry, entry.group
-            endpoint.replica.slots.count = entry.adapter_slots
-            endpoint.replica.max_requests = min(entry.max_requests, endpoint.health.limit)
-            if entry.draining:
-                endpoint.draining_since = min(endpoint.draining_since, time.monotonic())
+            self.endpoints[url].follow(entry)
         self._rebuild()
 
     def set_subfolders(self, subfolders: dict[tuple[str, str], list[str]]) -> None:
@@ -87,8 +86,8 @@ class Catalog:
 
     def _on_health(self, endpoint: Endpoint, to_peers: Stalled | None) -> None:
         if endpoint.is_listed:
-            if to_peers and self._router.publish:
-                self._router.publish(to_peers)
+            if to_peers and self._outbox.is_linked:
+                self._outbox.add(to_peers)
             if _may_be_replaced(endpoint):
                 clock.Timer(TABLE_SECONDS + 0.1, self._rebuild)
             self._rebuild()
@@ -119,7 +118,7 @@ class Catalog:
     def _beside(self, endpoint: Endpoint) -> list[Endpoint]:
         """Its model's other replicas that are in rotation."""
         same = (one for one in self.endpoints.values() if one.base == endpoint.base)
-        return [one for one in same if one is not endpoint and not one.problem]
+        return [one for one in same if one is not endpoint and one.use is Use.ANY]
 
     def may_fall_together(self, one: Endpoint, other: Endpoint) -> bool:
         """When a raylet dies, its engines end one after the other, and the rest serve on."""
@@ -136,6 +135,11 @@ class Catalog:
         model = self._model({"id": name}, name)
         model.problems.append("no upstream has listed it")
         return model
+
+    def latest(self, model: Model) -> Model:
+        """A `Model` is a snapshot, and is made anew at every change."""
+        found = self.models.get(model.name)
+        return found if found and found.base == model.base else model
 
     def can_take_over(self, fallbacks: tuple[str, ...], *, well: bool) -> bool:
         """Whether one of them serves now. `well`: and not only as a last resort."""
@@ -189,23 +193,18 @@ class Catalog:
                 endpoint.replica.longest_prompt = longest
             endpoint.replica.scale = self._scales.setdefault(base, TokenScale())
             endpoint.replica.weights = endpoint.entry.weights or str(endpoint.cards[0].get("root"))
-            endpoint.replica.kind = endpoint.replica.weights, endpoint.entry.version, str(longest)
+            endpoint.replica.variant = (
+                endpoint.replica.weights,
+                endpoint.entry.version,
+                str(longest),
+            )
             for card in endpoint.cards:
                 if card["id"] not in models:
                     models[card["id"]] = self._model(card, base)
-                model = models[card["id"]]
-                if endpoint.problem:
-                    model.problems.append(f"{endpoint.entry.id} {endpoint.problem}")
-                if endpoint.is_reachable and endpoint.entry.draining:
-                    model.finishing[endpoint.replica] = endpoint.draining_since
-                elif endpoint.is_reachable:
-                    model.is_well |= not endpoint.problem or endpoint.health.state is State.BUSY
-                    (model.last_resort if endpoint.problem else model.serving).append(
-                        endpoint.replica
-                    )
+                models[card["id"]].add(endpoint)
         for model in models.values():
             model.serving = model.serving or model.last_resort
-            model.is_mixed = len({replica.kind for replica in model.serving}) > 1
+            model.is_mixed = len({replica.variant for replica in model.serving}) > 1
         self._last_cards = {
             _card_key(entry): models[entry.name].card if entry.name in models else self._card(entry)
             for entry in self.table.models
@@ -233,7 +232,7 @@ class Catalog:
         self._add_live_adapters()
         self._mark_left_out()
         self.changed.set()
-        self.on_change()
+        self._on_change()
 
     def _add_live_adapters(self) -> None:
         """A subfolder comes last, so that it never takes another's name."""

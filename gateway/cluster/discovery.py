@@ -48,7 +48,7 @@ class Discovery:
     ) -> None:
         """`keys`: one for each upstream, which is empty where it takes none."""
         self.settings = settings
-        self.publish: Callable[[], None] = lambda: None
+        self._published: Table | None = None
         self._upstreams = upstreams
         self._peers = peers
         self._max_requests = max_requests
@@ -60,27 +60,25 @@ class Discovery:
     def key_for(self, entry: ReplicaEntry) -> str | None:
         return self._keys.get(self._origins[entry.url])
 
+    def publish(self, apply: Callable[[Table], None]) -> None:
+        if (table := self._table()) != self._published:
+            self._published = table
+            apply(table)
+
     async def follow(self, apply: Callable[[Table], None]) -> None:
         hosts = {url.host or "" for url in (*self._upstreams, *self._peers)}
         names = [host for host in hosts if not is_address(host)]
-        applied = None
-
-        def publish() -> None:
-            nonlocal applied
-            if (table := self._table()) != applied:
-                apply(applied := table)
 
         async def keep_resolved(name: str) -> None:
             while True:
                 await self._resolve(name)
-                publish()
+                self.publish(apply)
                 await asyncio.sleep(RESOLVE_SECONDS)
 
         first = [asyncio.create_task(self._resolve(name)) for name in names]
         if first:  # peers should find the table whole, but one slow name must not hold the rest
             await asyncio.wait(first, timeout=1)
-        publish()
-        self.publish = publish
+        self.publish(apply)
         await asyncio.gather(*map(keep_resolved, names))
 
     async def _resolve(self, name: str) -> None:

@@ -17,14 +17,14 @@ def untried(
     groups: list[list[Replica]], prompt: Prompt, tried: tuple[Replica, ...], weights: str | None
 ) -> list[Replica]:
     """Of the first group that has any, the best: well, and unlike those that were tried."""
-    kinds, doomed = {one.kind for one in tried}, {one.group for one in tried if one.group}
+    variants, doomed = {one.variant for one in tried}, {one.group for one in tried if one.group}
     for group in groups:
         if able := [one for one in group if one not in tried and weights in (None, one.weights)]:
             ranks = {
                 one: (
                     one.group in doomed,
                     one.errors > 0,
-                    one.kind in kinds,
+                    one.variant in variants,
                     one.refusals >= STANDS_OUT_AFTER,
                 )
                 for one in _long_enough(able, prompt)

@@ -6,8 +6,10 @@ from urllib.parse import quote
 
 from ...routing.balance.policy import Policy
 from ...routing.balance.replica import Replica
+from ...routing.health import State, Use
 from ..errors import Refusal, unavailable
-from ..upstream.endpoint import ModelCard
+from ..upstream.endpoint import Endpoint, ModelCard
+from ..upstream.kinds import kind_of
 from . import cards
 
 
@@ -20,13 +22,14 @@ class Model:
         self.base = base  # adapters, and an engine's further names, share their base model's queue
         self.card = card
         self.policy = policy
+        self.kind = kind_of(card.get("owned_by"))
         self.is_adapter = bool(card.get("parent"))
         self.order = ""  # what an engine must be told to load it. Empty for all that they list
         self.serving: list[Replica] = []
         self.last_resort: list[Replica] = []  # stalled, busy or ejected: better than none
         self.finishing: dict[Replica, float] = {}  # those that drain, and since when
         self.problems: list[str] = []
-        self.is_mixed = False  # its replicas are not all of one kind
+        self.is_mixed = False  # its replicas are not all of one variant
         self.is_well = False  # some replica is in rotation, or merely busy
         self.is_guarded = False  # as `ModelEntry` says
         self.holds = False  # while nothing serves it, requests wait
@@ -39,6 +42,19 @@ class Model:
     @property
     def max_length(self) -> int | None:
         return cards.max_length(self.card)
+
+    def add(self, endpoint: Endpoint) -> None:
+        use, replica = endpoint.use, endpoint.replica
+        if use is Use.ANY:
+            self.serving.append(replica)
+            self.is_well = True
+            return
+        self.problems.append(f"{endpoint.entry.id} {endpoint.problem}")
+        if use is Use.LAST_RESORT:
+            self.last_resort.append(replica)
+            self.is_well |= endpoint.health.state is State.BUSY
+        elif use is Use.FINISHING:
+            self.finishing[replica] = endpoint.draining_since
 
     def unavailable(self) -> Refusal:
         unexplained = "none could be reached" if self.serving else "it has no replica"

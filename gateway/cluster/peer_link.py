@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import aiohttp
 from aiohttp import web
 
-from ...routing.protocol.peer_messages import Message, encode_batch
+from ...routing.protocol.peer_messages import PeerMessage, encode_batch
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -16,6 +16,7 @@ HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 2.5
 # A peer that falls this far behind is dropped. It links again, and starts from a snapshot.
 MAX_BACKLOG_BYTES = 4 * 2**20
+_GREETING_SLICE = 16
 _NOTHING = encode_batch([])
 
 
@@ -28,7 +29,7 @@ class PeerLink:
         self.closed = asyncio.Event()
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
-        self._slices: Iterator[Message] | None = None
+        self._slices: Iterator[PeerMessage] | None = None
         self._work = asyncio.Event()
 
     def send(self, batch: bytes = _NOTHING) -> None:
@@ -41,12 +42,16 @@ class PeerLink:
             self._backlog.append(batch)
             self._work.set()
 
-    def send_when_idle(self, slices: Iterator[Message]) -> None:
+    def send_when_idle(self, slices: Iterator[PeerMessage]) -> None:
         self._slices = slices
         self._work.set()
 
-    async def write(self) -> None:
+    async def write(self, greeting: list[PeerMessage]) -> None:
+        """The greeting can be of any size, so it goes in slices and is no part of the backlog."""
         with contextlib.suppress(ConnectionError):
+            while greeting:
+                await self.socket.send_bytes(encode_batch(greeting[:_GREETING_SLICE]))
+                del greeting[:_GREETING_SLICE]
             while True:
                 await self._work.wait()
                 self._work.clear()

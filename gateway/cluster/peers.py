@@ -15,19 +15,18 @@ from ...routing.balance.router import Router
 from ...routing.protocol import peer_messages as messages
 from ...routing.protocol.peer_messages import (
     PEER_PROTOCOL,
-    Message,
+    PeerMessage,
     decode_batch,
-    encode_batch,
-    next_batch_due,
 )
 from ..errors import Refusal
-from ..server.keys import Keys
 from ..tasks import KeyedTasks
+from ..tenants.keys import Keys
+from ..tenants.quotas import Quotas
 from ..upstream.pool import describe_link_failure
 from .catalog import Catalog
+from .outbox import Outbox
 from .peer_link import HEARTBEAT_SECONDS, SILENCE_SECONDS, PeerLink, Socket
 from .queues import Queues
-from .quotas import Quotas
 from .unknown_upstreams import UnknownUpstreams
 
 PEER_PATH = "/warmgate/peer"
@@ -46,6 +45,7 @@ class Peers:
     def __init__(
         self,
         router: Router,
+        outbox: Outbox,
         catalog: Catalog,
         queues: Queues,
         quotas: Quotas,
@@ -53,8 +53,8 @@ class Peers:
         session: aiohttp.ClientSession,
     ) -> None:
         self.id = secrets.token_hex(8)
-        self.links: dict[str, PeerLink] = {}
-        self._router = router
+        self.links = outbox.links
+        self._router, self._outbox, self._scheduler = router, outbox, queues.scheduler
         self._catalog = catalog
         self._queues = queues
         self._quotas = quotas
@@ -65,12 +65,6 @@ class Peers:
         self._started = time.monotonic()
         self._needs_snapshot = True
         self._unknown = UnknownUpstreams()
-        self._batch: list[Message] = []
-        self._will_flush = False
-        self._batch_due = 0.0
-        self._scheduler, self._told_changes = queues.scheduler, 0
-        self._loop = asyncio.get_running_loop()
-        queues.on_change = self._tell_changes
 
     def set_urls(self, urls: Iterable[str]) -> None:
         self._ids = {url: self._ids.get(url) for url in urls}
@@ -82,7 +76,7 @@ class Peers:
         return sum(id != self.id and id not in self.links for id in self._ids.values())
 
     def close(self) -> None:
-        self._flush()
+        self._outbox.flush()
         self._dialers.keep(())
         for link in self.links.values():
             link.closed.set()
@@ -164,16 +158,13 @@ class Peers:
         if other:
             self._unlink(other)
         link = PeerLink(hello.id, socket, dialled_by)
-        self._flush()  # what is batched is already part of `running`
-        self.links[link.peer] = link
+        greeting = [*self._scheduler.greeting(time.monotonic()), *self._quotas.greeting()]
+        self._outbox.link(link)
         self._links_changed()
-        opening = [*self._router.running(now := time.monotonic()), self._scheduler.tell(now)]
         if self._needs_snapshot and hello.uptime > min(1.0, time.monotonic() - self._started):
             self._needs_snapshot = False
-            opening.append(messages.WantSnapshot())
-        link.send(encode_batch(opening))
-        self._quotas.link(link)
-        tasks = [asyncio.create_task(link.write()), asyncio.create_task(self._read(link))]
+            greeting.append(messages.WantSnapshot())
+        tasks = [asyncio.create_task(link.write(greeting)), asyncio.create_task(self._read(link))]
         try:
             await link.closed.wait()
         finally:
@@ -196,11 +187,12 @@ class Peers:
         finally:
             link.closed.set()
 
-    def _hear(self, link: PeerLink, message: Message, now: float) -> None:
+    def _hear(self, link: PeerLink, message: PeerMessage, now: float) -> None:
         if type(message) is messages.WantSnapshot:
             link.send_when_idle(self._router.snapshot())
-        elif type(message) is messages.Waiting:
+        elif type(message) is messages.QueueState:
             self._scheduler.hear(link.peer, message, now)
+            self._outbox.hurry()  # Its requests may wait for a place that is free by now.
         elif type(message) is messages.Spent:
             self._quotas.hear(link.peer, message, now)
         elif type(message) is messages.Stalled:
@@ -208,44 +200,17 @@ class Peers:
         elif type(message) is messages.Began and message.replica not in self._router.replicas:
             self._unknown.note(message.replica, now)
         else:
-            self._router.hear(link.peer, message, now)
+            self._scheduler.hear(link.peer, message, now)
 
     def _unlink(self, link: PeerLink) -> None:
         link.closed.set()
         if self.links.get(link.peer) is link:
-            del self.links[link.peer]
-            self._quotas.unlink(link)
-            self._router.drop_peer(link.peer, time.monotonic())
-            self._scheduler.drop_peer(link.peer)
+            self._outbox.unlink(link)
+            self._quotas.forget(link.peer)
+            self._scheduler.drop_peer(link.peer, time.monotonic())
             self._needs_snapshot = True
             self._links_changed()
             self._queues.wake()
 
     def _links_changed(self) -> None:
-        self._router.publish = self._publish if self.links else None
         self._router.is_cut_off = self.missing > 0
-
-    def _publish(self, message: Message) -> None:
-        self._batch.append(message)
-        self._flush_soon()
-
-    def _tell_changes(self) -> None:
-        if self._scheduler.changes != self._told_changes:
-            self._flush_soon()
-
-    def _flush_soon(self) -> None:
-        if not self._will_flush and self.links:
-            self._will_flush = True
-            self._loop.call_later(max(0, self._batch_due - time.monotonic()), self._flush)
-
-    def _flush(self) -> None:
-        now, self._will_flush = time.monotonic(), False
-        self._batch_due = next_batch_due(self._batch_due, now)
-        if (changes := self._scheduler.changes) != self._told_changes:
-            self._told_changes = changes
-            self._batch.append(self._scheduler.tell(now))
-        if self._batch:
-            batch = encode_batch(self._batch)
-            self._batch.clear()
-            for link in self.links.values():
-                link.send(batch)

@@ -4,19 +4,20 @@ import asyncio
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
-from ...routing.balance.replica import Replica
+from ...routing.balance.replica import Lease, Replica
 from ...routing.balance.router import Router
 from ...routing.protocol.table import Waits
 from ...routing.schedule import ticket as scheduled
+from ...routing.schedule.queue import Waiting
 from ...routing.schedule.scheduler import Scheduler
-from ...routing.schedule.ticket import Reason, Refused
+from ...routing.schedule.ticket import Reason
 from .. import clock
 from ..errors import Refusal, over_limit
 from . import eligible
 from .catalog import Catalog
 from .model import Model
+from .outbox import Outbox
 
 _OVER_LIMIT = {
     Reason.QUEUE_REQUESTS: "Every replica of {} is full, and so is its queue",
@@ -25,50 +26,54 @@ _OVER_LIMIT = {
 }
 
 
-class Ticket(scheduled.Ticket, kw_only=True):
-    """A request's claim on a replica. Whoever made it must `release` it, however it ends."""
+class Ticket(scheduled.Ticket, frozen=True, kw_only=True):
+    """It adds what decides which replicas the request may use."""
 
     model: Model
-    tried: tuple[Replica, ...] = ()  # these have failed it
-    full: tuple[Replica, ...] = ()  # these have said that they are
-    weights: str | None = None  # set once part of the answer has been sent
-    fallbacks: tuple[str, ...] = ()  # models that take it over, until the answer begins
+    tried: tuple[Replica, ...] = ()  # These have failed it.
+    full: tuple[Replica, ...] = ()  # These have told it that they are full.
+    weights: str | None = None  # Of the replica that wrote the part which the client has.
+    fallbacks: tuple[str, ...] = ()  # These models can take it over, until the answer begins.
 
 
 class Queues:
-    def __init__(self, catalog: Catalog, router: Router) -> None:
+    def __init__(self, catalog: Catalog, router: Router, outbox: Outbox) -> None:
         self.scheduler = Scheduler(router, self._eligible, self._holds)
-        self.try_now = self.scheduler.try_now
-        self.arrivals: defaultdict[str, int] = defaultdict(int)  # requests, by base model
-        self.on_change: Callable[[], None] = lambda: None
-        self._catalog = catalog
-        self._router = router
-        self._turns: dict[scheduled.Ticket, asyncio.Future[Refused | None]] = {}
+        self.arrivals: defaultdict[str, int] = defaultdict(int)  # Requests, by base model.
+        self._catalog, self._router, self._outbox = catalog, router, outbox
+        self._turns: dict[Waiting, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._paused_seconds = 0.0
 
-    async def wait(self, ticket: Ticket) -> None:
-        self._turns[ticket] = turn = asyncio.get_running_loop().create_future()
-        cause = ticket.cause
-        try:
-            self.scheduler.enqueue(ticket, self._now())
-            self.wake()
-            if turn.done() and ticket.flight:
-                ticket.cause = cause  # it has not waited after all
-            refused = await turn
-        finally:
-            if self._turns.pop(ticket, None):
-                self.scheduler.cancel(ticket)
-                self._serve()  # it may have been in others' way
-        if refused:
-            raise self._refusal(ticket, refused)
+    def enqueue(self, ticket: Ticket) -> Waiting:
+        """Follow it with `wait`. Its lease must then be released, even if the wait is cancelled."""
+        one = self.scheduler.enqueue(ticket, self._now())
+        self._turns[one] = asyncio.get_running_loop().create_future()
+        self._serve()
+        return one
 
-    def release(self, ticket: Ticket, reply_bytes: int, now: float) -> None:
-        if ticket.flight:
-            self._router.release(ticket.flight, reply_bytes, now)
-            ticket.flight = None
-            self.wake()
+    async def wait(self, one: Waiting) -> None:
+        """Returns when it has a lease, or has been refused."""
+        try:
+            if one in self._turns:
+                await self._turns[one]
+        finally:
+            if self._turns.pop(one, None):
+                self.scheduler.cancel(one)
+                self._serve()  # It may have been in others' way.
+
+    def refusal(self, one: Waiting, model: Model) -> Refusal:
+        if (reason := one.refused) is None or reason is Reason.NO_REPLICA:
+            return model.unavailable()
+        what = _OVER_LIMIT[reason].format(model.base)
+        refusal = over_limit(429, what, reason, getattr(self.scheduler.limits, reason))
+        refusal.headers["Retry-After"] = str(max(1, math.ceil(one.retry_after)))
+        return refusal
+
+    def release(self, lease: Lease, reply_bytes: int, now: float) -> None:
+        self.scheduler.release(lease, reply_bytes, now)
+        self.wake()
 
     def wake(self) -> None:
         if self._turns:
@@ -81,17 +86,17 @@ class Queues:
         self.wake()
 
     def in_flight(self) -> Counter[Replica]:
-        return Counter(flight.replica for flight in self._router.flights.values())
+        return Counter(lease.replica for lease in self._router.leases.values())
 
     def depth(self, base: str) -> int:
         queue = self.scheduler.queues.get(base)
-        return len(queue.tickets) if queue else 0
+        return len(queue.waiting) if queue else 0
 
     def waits(self, base: str) -> Waits:
         queue, now = self.scheduler.queues.get(base), time.monotonic()
-        tickets = queue.tickets if queue else {}
-        longest = max((now - ticket.queued_at for ticket in tickets), default=0.0)
-        return Waits(dict(Counter(str(ticket.cause) for ticket in tickets)), longest)
+        waiting = queue.waiting if queue else {}
+        longest = max((now - one.queued_at for one in waiting), default=0.0)
+        return Waits(dict(Counter(str(one.cause) for one in waiting)), longest)
 
     def _now(self) -> float:
         awake, now = clock.awake(), time.monotonic()
@@ -101,11 +106,9 @@ class Queues:
         return now
 
     def _serve(self) -> None:
-        decisions = self.scheduler.serve(now := self._now())
-        for ticket in decisions.granted:
-            self._end_wait(ticket, None)
-        for refused in decisions.refused:
-            self._end_wait(refused.ticket, refused)
+        for one in self.scheduler.serve(now := self._now()):
+            if not (turn := self._turns.pop(one)).cancelled():
+                turn.set_result(None)
         if (due := self.scheduler.due) < self._timer_due:
             if self._timer:
                 self._timer.cancel()
@@ -113,24 +116,12 @@ class Queues:
             delay = max(due - now, 0.001) if due > now else 0
             self._timer_due = due
             self._timer = asyncio.get_running_loop().call_later(delay, self._ring)
-        self.on_change()
+        if self._outbox.is_linked and self.scheduler.untold:
+            self._outbox.add_latest(self.scheduler.news)
 
     def _ring(self) -> None:
         self._timer, self._timer_due = None, math.inf
         self.wake()
-
-    def _end_wait(self, ticket: scheduled.Ticket, refused: Refused | None) -> None:
-        turn = self._turns.pop(ticket)
-        if not turn.cancelled():
-            turn.set_result(refused)
-
-    def _refusal(self, ticket: Ticket, refused: Refused) -> Refusal:
-        if (reason := refused.reason) is Reason.NO_REPLICA:
-            return ticket.model.unavailable()
-        what = _OVER_LIMIT[reason].format(ticket.queue)
-        refusal = over_limit(429, what, reason, getattr(self.scheduler.limits, reason))
-        refusal.headers["Retry-After"] = str(max(1, math.ceil(refused.retry_after)))
-        return refusal
 
     def _holds(self, ticket: Ticket) -> bool:
         model = self._catalog.models.get(ticket.model.name)
@@ -139,16 +130,14 @@ class Queues:
         # A last replica that is cut off may still be in rotation when it has failed a request.
         return bool(model and model.is_expected and set(model.serving).issubset(ticket.tried))
 
-    def _eligible(self, ticket: Ticket) -> list[Replica]:
+    def _eligible(self, ticket: Ticket, was_held: bool) -> list[Replica]:
         model = self._catalog.models.get(ticket.model.name)
         if model is None:
             return []
-        if model.base == ticket.model.base:
-            ticket.model = model
         if not model.is_well and self._catalog.can_take_over(ticket.fallbacks, well=True):
             return []
         if not ticket.is_retry:
             return eligible.for_first_attempt(model, ticket.prompt, ticket.since)
         return eligible.for_retry(
-            model, ticket.prompt, ticket.tried, ticket.full, ticket.weights, ticket.was_held
+            model, ticket.prompt, ticket.tried, ticket.full, ticket.weights, was_held
         )

@@ -7,7 +7,7 @@ import orjson
 from msgspec import Struct
 
 from ...routing.cache.key import Api
-from ...routing.retry import End
+from ...routing.outcome import End
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ import re
 import orjson
 
 from ...routing.cache.key import Api
-from ...routing.retry import End
+from ...routing.outcome import End
 from .chat import Chat, Json
 
 _OUTPUT = re.compile(rb"response\.(?:output_|content_part|reasoning|completed|incomplete)")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from ...routing.health import Use
 from ...routing.schedule.ticket import Cause
 from ..cluster.catalog import Catalog
 from ..cluster.peers import Peers
@@ -171,7 +172,7 @@ class Metrics:
         in_flight = self._queues.in_flight()
         for endpoint in self._catalog.endpoints.values():
             labels = [endpoint.base, endpoint.entry.id]
-            up.add_metric(labels, not endpoint.problem)
+            up.add_metric(labels, endpoint.use is Use.ANY)
             ejections.add_metric(labels, endpoint.ejections)
             own.add_metric(labels, in_flight[endpoint.replica])
             load.add_metric(labels, endpoint.replica.requests)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -15,8 +15,8 @@ from ...routing.protocol.status import ModelStatus, ReplicaStatus, Status, total
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Queues
 from ..errors import Refusal, json_response
-from ..server.keys import Keys
 from ..store.ledger import Ledger
+from ..tenants.keys import Keys
 from ..upstream.endpoint import Endpoint
 from .access_log import AccessLog
 from .page import status_page
@@ -39,12 +39,13 @@ class Overview:
         access_log: AccessLog,
         ledger: Ledger,
         session: aiohttp.ClientSession,
+        sections: Mapping[str, Callable[[], Sequence[object]]],
     ) -> None:
+        """`sections` are the parts of the status that only a gateway knows."""
         self.controller: str | None = None  # its URL
-        self.sections: dict[str, Callable[[], Sequence[object]]] = {}  # that only a gateway knows
         self._catalog, self._queues, self._keys = catalog, queues, keys
         self._access_log, self._ledger = access_log, ledger
-        self._session = session
+        self._session, self._sections = session, sections
         self._pages: dict[str, tuple[float, asyncio.Task[bytes | None]]] = {}
 
     @property
@@ -61,7 +62,7 @@ class Overview:
         body = await self._cached(path, lambda: self._from_controller("/status"))
         body = body or msgspec.json.encode(self._own_status())
         own: dict[str, object] = {
-            name: rows for name, section in self.sections.items() if (rows := section())
+            name: rows for name, section in self._sections.items() if (rows := section())
         }
         day, totals = self._ledger.today
         if day:
@@ -145,7 +146,7 @@ class Overview:
 
 def _status_of(endpoint: Endpoint) -> ReplicaStatus:
     entry, why = endpoint.entry, endpoint.problem and f"It {endpoint.problem}."
-    state = "draining" if entry.draining else "ready" if endpoint.is_reachable else "failed"
+    state = "draining" if entry.draining else "ready" if endpoint.health.is_reachable else "failed"
     model, figures = endpoint.base or entry.model or "unknown", endpoint.replica.figures()
     ejected = bool(endpoint.reputation.ejected)
     return ReplicaStatus(

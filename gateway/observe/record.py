@@ -1,19 +1,9 @@
 """What is noted about one request, for the metrics and the access log."""
 
-from enum import StrEnum
-
 from msgspec import Struct
 
+from ...routing.outcome import Fallback
 from ..dialects.chat import Tokens
-
-
-class Fallback(StrEnum):
-    """Why a request left a model for its route's fallback."""
-
-    UNAVAILABLE = "unavailable"
-    OVERLOADED = "overloaded"
-    FAILED = "failed"
-    TOO_LONG = "too_long"
 
 
 class Record(Struct, kw_only=True, eq=False):

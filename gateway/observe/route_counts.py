@@ -7,8 +7,9 @@ from msgspec import Struct
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
+from ...routing.outcome import Fallback
 from ..cluster.catalog import Catalog
-from .record import Fallback, Record
+from .record import Record
 
 _FAILURES = ("overloaded", "broken", "unavailable", "engine_error", "gateway_error")
 

@@ -1,8 +1,10 @@
-"""Gets a request a place at an endpoint: at once, or after its turn in the queue."""
+"""Gets a request a lease on an endpoint, at once or after its turn in the queue."""
 
 import asyncio
 import time
 from collections import defaultdict
+
+from msgspec.structs import replace
 
 from ...routing.balance.router import Router
 from ..cluster.catalog import Catalog
@@ -15,65 +17,86 @@ from .state import Request
 
 class Admission:
     def __init__(self, catalog: Catalog, queues: Queues, router: Router, seed: int) -> None:
+        self.waiting = 0
         self._catalog, self._queues, self._router, self._seed = catalog, queues, router, seed
-        self._probations: defaultdict[str, Probation] = defaultdict(Probation)  # by base model
+        self._probations: defaultdict[str, Probation] = defaultdict(Probation)  # By base model.
 
-    def enter(self, request: Request, ticket: Ticket) -> int | None:
-        """Counts it against its model. Returns its body's digest, while any body has strikes."""
-        base, strikes = ticket.model.base, self._router.strikes
+    def enter(self, request: Request, base: str) -> None:
+        """Counts it against a model."""
         if not request.hold.take(base, request.body_bytes):
             what = f"The requests for {base} fill the gateway's buffer"
             raise over_limit(429, what, "buffered_bytes", request.settings.limits.buffered_bytes)
         self._queues.arrivals[base] += 1
-        if not strikes.by_body:
-            return None
-        strikes.expire(request.started)
-        return digest_of(request.path, request.body, self._seed)
+        if self._router.suspects.by_body:
+            self._router.suspects.expire(request.started)
+            # A body that has killed one model's engine stays suspect at the next.
+            request.digest = request.digest or digest_of(request.path, request.body, self._seed)
 
-    async def screen(self, request: Request, ticket: Ticket) -> bool:
+    async def screen(self, request: Request, base: str) -> bool:
         """Whether it is suspected of killing engines. If so, it has now waited for its turn."""
-        strikes, digest = self._router.strikes, request.digest
+        suspects, digest = self._router.suspects, request.digest
         assert digest is not None
-        is_suspect = strikes.is_suspect(digest, now := time.monotonic())
-        if is_suspect and not strikes.is_banned(digest, now):
+        is_suspect = suspects.is_suspect(digest, now := time.monotonic())
+        if is_suspect and not suspects.is_banned(digest, now):
             last_sent, deaths = request.sent_at or request.started, request.history.failures
-            await self._probations[ticket.model.base].take_turn(ticket, last_sent, deaths)
-        if strikes.is_banned(digest, time.monotonic()):
+            await self._probations[base].take_turn(request, last_sent, deaths)
+        if suspects.is_banned(digest, time.monotonic()):
             raise banned()
         return is_suspect
 
-    def try_now(self, ticket: Ticket) -> Endpoint | None:
-        has_place = not ticket.is_retry and self._queues.try_now(ticket, time.monotonic())
-        return self._endpoint(ticket) if has_place else None
+    def try_now(self, request: Request, ticket: Ticket) -> Endpoint | None:
+        if not ticket.is_retry:
+            request.lease = self._queues.scheduler.try_now(ticket, time.monotonic())
+        return self._endpoint(request)
 
-    async def wait(self, request: Request, ticket: Ticket) -> Endpoint:
-        if request.history.pause:
-            await asyncio.sleep(request.history.pause)
+    async def wait(self, request: Request) -> Endpoint:
+        started = time.monotonic()
+        self.waiting += 1
         try:
-            while not (endpoint := self._endpoint(ticket)):
-                self.release(ticket, 0)  # if its endpoint left the table as its turn came
-                await self._queues.wait(ticket)
-        except Refusal as refusal:
-            has_no_replica = refusal.status == 503 or ticket.was_held
-            if request.writer.status or (has_no_replica and request.history.failures):
-                raise replica_failed(request, "No other replica could take it over.") from None
-            raise
-        return endpoint
+            if request.history.pause:
+                await asyncio.sleep(request.history.pause)
+            while not (endpoint := self._endpoint(request)):
+                self.release(request, 0)  # Its endpoint may have left the table as its turn came.
+                await self._take_turn(request)
+            return endpoint
+        finally:
+            self.waiting -= 1
+            request.queued += time.monotonic() - started
 
-    def first_token(self, request: Request, ticket: Ticket, now: float) -> None:
-        if ticket.flight and ticket.streamed and request.writer.is_stream:
-            self._router.first_token(ticket.flight, now)
+    def first_token(self, request: Request, now: float) -> None:
+        if request.lease and request.lease.streamed and request.writer.is_stream:
+            self._router.first_token(request.lease, now)
             self._queues.wake()
-        if self._probations:
-            self._probations[ticket.model.base].end_turn(ticket)
+        for probation in self._probations.values():
+            probation.end_turn(request)
 
-    def release(self, ticket: Ticket, reply_bytes: int) -> None:
-        self._queues.release(ticket, reply_bytes, time.monotonic())
-        if self._probations:
-            self._probations[ticket.model.base].end_turn(ticket)
+    def release(self, request: Request, reply_bytes: int) -> None:
+        if lease := request.lease:
+            request.lease = None
+            self._queues.release(lease, reply_bytes, time.monotonic())
+        for probation in self._probations.values():
+            probation.end_turn(request)
 
-    def _endpoint(self, ticket: Ticket) -> Endpoint | None:
-        replica = ticket.flight and ticket.flight.replica
+    async def _take_turn(self, request: Request) -> None:
+        assert request.ticket
+        one = self._queues.enqueue(request.ticket)
+        has_to_wait = not one.lease
+        try:
+            await self._queues.wait(one)
+        finally:
+            request.lease, model = one.lease, self._catalog.latest(request.ticket.model)
+            request.ticket = replace(request.ticket, was_held=one.was_held, model=model)
+            if has_to_wait and one.cause:
+                request.waited_for = one.cause
+        if one.refused:
+            refusal = self._queues.refusal(one, model)
+            has_no_replica = refusal.status == 503 or one.was_held
+            if request.writer.status or (has_no_replica and request.history.failures):
+                raise replica_failed(request, "No other replica could take it over.")
+            raise refusal
+
+    def _endpoint(self, request: Request) -> Endpoint | None:
+        replica = request.lease and request.lease.replica
         endpoint = self._catalog.endpoints.get(replica.url) if replica else None
         return endpoint if endpoint and endpoint.replica is replica else None
 

@@ -1,32 +1,12 @@
 """What a request has used: by the engine's own count, or else by an estimate."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from msgspec.structs import astuple
 
 from ..dialects.chat import Tokens
-from ..routes import Route
 from ..stream.estimate import tokens_in_stream
 from .state import Request
 
-# The other routes give usage without being asked, or cannot be asked in JSON.
-_MUST_BE_ASKED = ("/v1/chat/completions", "/v1/completions")
-_WITH_USAGE = {"include_usage": True}
 _BYTES_PER_TOKEN = 4.0
-
-
-def usage_changes(route: Route, fields: Mapping[str, Any]) -> dict[str, object]:
-    """What makes a stream end with its usage, where the client has not asked for that."""
-    if not (fields.get("stream") and route.path in _MUST_BE_ASKED):
-        return {}
-    if not (options := fields.get("stream_options")):
-        return {"stream_options": _WITH_USAGE}
-    if not isinstance(options, dict) or is_true(options.get("include_usage")):
-        return {}
-    # Alone this option does nothing. With ours, it would put usage in every event.
-    kept = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
-    return {"stream_options": kept | _WITH_USAGE}
 
 
 def is_true(value: object) -> bool:
@@ -46,7 +26,7 @@ def count(request: Request) -> tuple[Tokens | None, bool]:
     if told and (is_whole or not writer.is_stream or route.dialect.last_event.search(writer.tail)):
         return told, False
     has_begun = request.first_byte and writer.status < 400
-    if not (told or is_whole or has_begun or (request.outcome == "abandoned" and ticket.flight)):
+    if not (told or is_whole or has_begun or (request.outcome == "abandoned" and request.lease)):
         return None, False
     prompt, cached, completion = astuple(told) if told else (0, 0, 0)
     if not (prompt or route.upload):

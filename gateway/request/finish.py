@@ -4,13 +4,13 @@ import time
 
 from ...routing.balance.replica import Replica
 from ...routing.health import Failed, SaidFull
-from ...routing.retry import FAULTS, End
+from ...routing.outcome import FAULTS, End
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Ticket
-from ..cluster.quotas import Quotas
 from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
 from ..store.ledger import Ledger
+from ..tenants.quotas import Quotas
 from ..upstream.endpoint import Endpoint
 from .admit import Admission
 from .attempt import Result
@@ -33,19 +33,19 @@ class Finisher:
     def end_attempt(self, request: Request, ticket: Ticket, result: Result) -> int:
         """Credits the endpoint with what it has computed. Returns the retries that this took."""
         endpoint, prompt, reply_bytes = result.endpoint, ticket.prompt, 0
-        if result.usage and ticket.flight:
+        if result.usage and request.lease:
             usage, scale = result.usage, endpoint.replica.scale
             if (unanswered := self._catalog.unanswered) and prompt.hashes[-1:] in unanswered:
                 unanswered.remove(prompt.hashes[-1:])
             if request.route.computes:
                 endpoint.note_answer(time.monotonic())
             endpoint.routed_bytes += prompt.size
-            endpoint.predicted_bytes += prompt.size_of(ticket.flight.cached)
+            endpoint.predicted_bytes += prompt.size_of(request.lease.cached)
             if usage.prompt and prompt.is_text:
                 scale.learn(prompt.size, usage.prompt)
-                ticket.flight.note_found(usage.cached / usage.prompt)
+                request.lease.note_found(usage.cached / usage.prompt)
             reply_bytes = int(usage.completion * scale.bytes_per_token) or 1
-        elif result.is_adapters_fault:
+        elif result.error and result.error.is_of_adapter:
             pass
         elif result.end in FAULTS:
             endpoint.note_error(time.monotonic(), result.end is End.REFUSED)
@@ -54,7 +54,7 @@ class Finisher:
             endpoint.tell(SaidFull(endpoint.replica.requests - 1))
         elif result.end is End.ABORTED and endpoint.entry.model:  # its /health may lag
             endpoint.tell(Failed("is ending"))
-        self._admission.release(ticket, reply_bytes)
+        self._admission.release(request, reply_bytes)
         for reason in result.retries:
             self._metrics.retries.labels(request.model, reason).inc()
         return len(result.retries)
@@ -66,8 +66,7 @@ class Finisher:
                 self._catalog.note_fault(endpoint)
 
     def finish(self, request: Request) -> None:
-        if request.ticket:
-            self._admission.release(request.ticket, 0)
+        self._admission.release(request, 0)
         tokens = request.tokens
         if request.permit:
             self._quotas.settle(request.permit, tokens.prompt + tokens.completion if tokens else 0)

@@ -19,7 +19,7 @@ from msgspec import Struct
 from .. import skim
 from ..errors import Refusal
 from ..routes import FORWARDED, Route
-from .summary import Reading, Summary, summarize
+from .summary import ReadOptions, Summary, summarize
 
 LARGE_BODY_BYTES = 2**20
 _IDLE_SECONDS = 30
@@ -30,7 +30,7 @@ _BYTES_PER_SECOND = 4 * 2**20
 
 class _Question(Struct):
     path: str
-    reading: Reading
+    options: ReadOptions
     size: int
 
 
@@ -53,9 +53,9 @@ class LargeBodies:
         self._has_work = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
 
-    async def summarize(self, route: Route, pieces: list[bytes], reading: Reading) -> Summary:
+    async def summarize(self, route: Route, pieces: list[bytes], options: ReadOptions) -> Summary:
         size = sum(map(len, pieces))
-        question = _Question(route.path, reading, size)
+        question = _Question(route.path, options, size)
         future: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
         self._waiting[future] = time.monotonic() + size / _BYTES_PER_SECOND, question, pieces
         self._has_work.set()
@@ -140,7 +140,7 @@ def _answer_questions() -> None:
         question = msgspec.msgpack.decode(source.read(size), type=_Question)
         try:
             route = FORWARDED[question.path]
-            summary = summarize(route, source.read(question.size), question.reading)
+            summary = summarize(route, source.read(question.size), question.options)
             model = (
                 summary.model and summary.model[:_LONGEST_NAME].encode(errors="replace").decode()
             )

@@ -1,4 +1,6 @@
-"""A request's way: authenticate, read, resolve, (admit, attempt, decide) until done, finish.
+"""A request's way, from top to bottom:
+
+    authenticate -> read -> resolve -> prepare -> ( admit -> call+ -> outcome )* -> finish
 
 A phase gets what it needs and returns a value, or raises a `Refusal`.
 """
@@ -9,43 +11,41 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import web
-from msgspec import Raw
+from msgspec.structs import replace
 
-from ...routing.protocol.tenants import RANK, Tenant
-from ...routing.retry import End, Step
+from ...routing.outcome import End, Fallback, Step
+from ...routing.protocol.tenants import Tenant
 from ..cluster.adapters import Adapters
 from ..cluster.catalog import Catalog
 from ..cluster.descriptors import Descriptors
 from ..cluster.queues import Ticket
-from ..cluster.quotas import Quotas
 from ..dialects.responses import Responses
 from ..errors import Refusal, unavailable
-from ..observe.record import Fallback, outcome_of_answer, outcome_of_refusal
-from ..server import headers
+from ..observe.record import outcome_of_answer, outcome_of_refusal
 from ..server.buffers import KEPT
 from ..server.connection import Written
-from ..server.keys import Keys
 from ..server.refusals import internal_error
 from ..stream.keep_alive import KeepAlive
 from ..stream.meter import Meter
 from ..stream.resume.resumption import Resumption
 from ..stream.writer import Writer
+from ..tenants.authenticate import authenticate
+from ..tenants.keys import Keys
+from ..tenants.priority import priority_of
+from ..tenants.quotas import Quotas
+from ..tenants.salts import salt_of
+from ..tenants.steering import check_steering
 from ..upstream.endpoint import Endpoint
 from .admit import Admission, replica_failed
 from .attempt import Attempt, Result
-from .authenticate import authenticate
-from .count import count, usage_changes
+from .count import count
 from .decide import Decider, Decision
-from .fall_back import fall_back
 from .finish import Finisher
 from .media_hosts import check_hosts
-from .priority import engine_priority, priority_changes, priority_of
-from .private_cache import salt_changes, salt_of
+from .prepare import prepare, with_earlier_turns
 from .read import Reader
-from .resolve import Target, renaming, resolve, ticket_for
-from .rewrite import rewrite_form, rewrite_json
+from .resolve import Target, resolve, ticket_for
 from .state import Request
-from .steering import check_steering
 from .stored import StoredResponses
 from .summary import Summary
 
@@ -67,7 +67,6 @@ class Pipeline:
     counts_tokens: bool = False
     keep_alive: KeepAlive = field(default_factory=KeepAlive)
     running: int = 0
-    waiting: int = 0  # of those, for a place
 
     async def serve(self, request: Request) -> web.StreamResponse:
         writer = request.writer
@@ -90,18 +89,7 @@ class Pipeline:
             target = resolve(self.catalog, summary, request.tenant)
             if request.tenant.limits:
                 request.permit = await self.quotas.let_in(request.tenant.name, summary.prompt.size)
-            while True:
-                try:
-                    if summary.media and summary.media.hosts:
-                        listed = request.settings.media_hosts
-                        await check_hosts(summary.media.hosts, listed, target.model.is_guarded)
-                    await self._answer(request, self._enter(request, summary, target))
-                    break
-                except Refusal as refusal:
-                    if not (following := fall_back(self.catalog, request, target, refusal)):
-                        raise
-                    target, reason = following
-                    self._leave(request, reason)
+            await self._answer(request, summary, target)
             if request.draft and request.draft.meter.is_holding:
                 request.error = None  # no replica's error may stand in for the store's
                 writer.release(await self.responses.keep(request, request.draft))
@@ -122,21 +110,41 @@ class Pipeline:
             self.finisher.finish(request)
         return _written(writer)
 
-    async def _answer(self, request: Request, ticket: Ticket) -> None:
-        """By one model, on as many of its replicas as it takes."""
+    async def _answer(self, request: Request, summary: Summary, target: Target) -> None:
+        """On as many replicas, and as many of a route's models, as it takes."""
         while True:
-            if request.digest is not None:
-                request.is_suspect = await self.admission.screen(request, ticket)
-            endpoint = self.admission.try_now(ticket) or await self._wait(request, ticket)
-            request.replica = endpoint.entry.id
-            if not endpoint.pool.idle:
-                self.descriptors.spare_one_for_engines()
-            attempt = Attempt(request, ticket, endpoint, self.decider.can_move)
-            result = await attempt.run(partial(self._on_output, request, ticket, endpoint))
-            decision = await self.decider.decide(request, ticket, result)
-            request.retries += self.finisher.end_attempt(request, ticket, result)
-            if self._follow(request, ticket, result, decision):
-                return
+            try:
+                if not request.ticket:
+                    if summary.media and summary.media.hosts:
+                        listed = request.settings.media_hosts
+                        await check_hosts(summary.media.hosts, listed, target.model.is_guarded)
+                    self._enter(request, summary, target)
+                ticket, result = await self._call(request)
+                decision = await self.decider.after_call(request, ticket, target, result)
+                request.retries += self.finisher.end_attempt(request, ticket, result)
+                if (outcome := decision.outcome).step is Step.FINISH:
+                    return self._complete(request, result, decision)
+                self._remember(request, ticket, result, decision)
+                refusal = replica_failed(request, decision.why)
+            except Refusal as error:
+                outcome, refusal = self.decider.after_refusal(request, target, error), error
+            if outcome.step is Step.FAIL:
+                raise refusal
+            if outcome.fallback:
+                target = self._fall_back(request, target, *outcome.fallback)
+
+    async def _call(self, request: Request) -> tuple[Ticket, Result]:
+        assert request.ticket
+        if request.digest is not None:
+            request.is_suspect = await self.admission.screen(request, request.ticket.queue)
+        admission = self.admission
+        endpoint = admission.try_now(request, request.ticket) or await admission.wait(request)
+        ticket, request.replica = request.ticket, endpoint.entry.id
+        if not endpoint.pool.idle:
+            self.descriptors.spare_one_for_engines()
+        on_output = partial(self._on_output, request, endpoint)
+        can_move = partial(self.decider.can_move, request, ticket, endpoint)
+        return ticket, await Attempt(request, ticket, endpoint, on_output, can_move).run()
 
     def _identify(self, request: Request, tenant: Tenant) -> None:
         request.tenant = tenant
@@ -150,24 +158,23 @@ class Pipeline:
         """Puts a stored conversation into the body, so that it is routed as if it had been sent."""
         request.draft = draft = self.responses.draft(request, summary.fields)
         if draft:
-            draft.earlier, changes = await self.responses.recall(request, draft)
-            if changes:
-                request.body = rewrite_json(request.body, changes, summary.fields)
+            draft.earlier, items = await self.responses.recall(request, draft)
+            if items:
+                request.body = with_earlier_turns(request, summary, items)
                 request.body_bytes = sum(map(len, request.body))
                 return await self.reader.summarize(request)
         return summary
 
-    def _enter(self, request: Request, summary: Summary, target: Target) -> Ticket:
+    def _enter(self, request: Request, summary: Summary, target: Target) -> None:
+        """Makes the request one for that model."""
         request.ticket = ticket = ticket_for(self.catalog, target, summary, request)
         request.model, request.model_route = target.model.name, target.route
-        request.guard_headers = _guard_headers(request, summary) if target.model.is_guarded else b""
         if target.fallbacks:
             request.original = request.body.copy()
-        if (renamed := renaming(target, summary)) or request.tenant_name:
-            self._rewrite(request, summary, renamed)
-        digest = self.admission.enter(request, ticket)
-        # A body that has killed one model's engine takes its strikes along to the next.
-        request.digest = request.digest or digest
+        request.message = message = prepare(request, summary, target, self.keys.salt_secret)
+        if message.body is not request.body:
+            request.body, request.body_bytes = message.body, sum(map(len, message.body))
+        self.admission.enter(request, ticket.queue)
         if ticket.streamed:
             request.writer.has_choices = summary.has_choices
             self.keep_alive.add(request.writer)
@@ -178,58 +185,24 @@ class Pipeline:
                 request.writer.client.transcript,
             )
             request.writer.transcript = request.resumption.transcript
-        return ticket
 
-    def _rewrite(self, request: Request, summary: Summary, renamed: dict[str, str]) -> None:
-        """The one step that changes a body, for the features that need it."""
-        route, fields = request.route, summary.fields
-        changes: dict[str, object] = {**renamed}
-        if request.tenant_name:
-            request.engine_priority = RANK[request.priority]
-            if "priority" in fields or not route.has_priority_header:
-                request.engine_priority = engine_priority(request.priority, fields)
-                changes |= priority_changes(request.engine_priority, route, fields)
-            if request.tenant.private_cache or "cache_salt" in fields:
-                changes |= salt_changes(request.tenant, route, fields, self.keys.salt_secret)
-            if summary.media:
-                changes |= {name: Raw(value) for name, value in summary.media.rewritten.items()}
-            if request.meter and "stream" in fields and (asking := usage_changes(route, fields)):
-                request.meter.hides_usage, changes = True, changes | asking
-        if not changes:
-            return
-        if route.upload:
-            content_type = request.http.headers.get("Content-Type", "")
-            request.body = rewrite_form(request.body, renamed, content_type)
-        else:
-            request.body = rewrite_json(request.body, changes, fields)
-        request.body_bytes = sum(map(len, request.body))
-
-    def _leave(self, request: Request, reason: Fallback) -> None:
-        """One model, for the next."""
-        assert request.ticket and request.original
-        self.admission.release(request.ticket, 0)
-        request.passed_over += ((request.model, reason),)
-        request.body, request.original = request.original, None
-        request.body_bytes = sum(map(len, request.body))
+    def _fall_back(self, request: Request, target: Target, position: int, why: Fallback) -> Target:
+        self.admission.release(request, 0)
+        request.passed_over += ((target.model.name, why),)
+        if request.original:
+            request.body, request.original = request.original, None
+            request.body_bytes = sum(map(len, request.body))
         request.start_afresh()
+        name, *later = target.fallbacks[position:]
+        return Target(self.catalog.model(name), target.route, tuple(later))
 
-    async def _wait(self, request: Request, ticket: Ticket) -> Endpoint:
-        started = time.monotonic()
-        self.waiting += 1
-        try:
-            return await self.admission.wait(request, ticket)
-        finally:
-            self.waiting -= 1
-            request.queued += time.monotonic() - started
-            request.waited_for = ticket.cause or ""
-
-    def _on_output(self, request: Request, ticket: Ticket, endpoint: Endpoint) -> None:
-        """An attempt's first token. From here on, the body is needed only to resume a stream."""
+    def _on_output(self, request: Request, endpoint: Endpoint) -> None:
+        """A call's first token. From here on, the body is needed only to resume a stream."""
         now, writer = time.monotonic(), request.writer
-        self.admission.first_token(request, ticket, now)
+        self.admission.first_token(request, now)
         endpoint.note_output(now)
         if not request.first_byte:
-            request.first_byte, request.original, ticket.fallbacks = now, None, ()
+            request.first_byte, request.original = now, None
             if request.faults and writer.status < 400:
                 self.finisher.charge(request.faults, endpoint.replica)
                 request.faults = ()
@@ -238,42 +211,42 @@ class Pipeline:
                 request.body.clear()
                 request.hold.release()
 
-    def _follow(self, request: Request, ticket: Ticket, result: Result, decision: Decision) -> bool:
-        """Whether the request is done."""
-        writer, endpoint = request.writer, result.endpoint
-        if decision.step is Step.FINISH:
-            if decision.ending is not None:
-                writer.write(decision.ending, True)
-            request.outcome = outcome_of_answer(writer.status)
-            if request.faults and result.usage:
-                self.finisher.charge(request.faults, endpoint.replica)
-            return True
-        if decision.history.failures > request.history.failures:
+    def _complete(self, request: Request, result: Result, decision: Decision) -> None:
+        if decision.ending is not None:
+            request.writer.write(decision.ending, True)
+        request.outcome = outcome_of_answer(request.writer.status)
+        if request.faults and result.usage:
+            self.finisher.charge(request.faults, result.endpoint.replica)
+
+    def _remember(
+        self, request: Request, ticket: Ticket, result: Result, decision: Decision
+    ) -> None:
+        """What the next call needs to know of one that has failed."""
+        endpoint, history = result.endpoint, decision.outcome.history
+        if history.failures > request.history.failures:
             request.failed_at, request.sent_at = endpoint, result.sent_at
-        if decision.is_fault:
+        if decision.outcome.is_fault:
             request.faults += (endpoint,)
-        # A refusal tells the client what to change, which a later 5xx does not.
-        is_refused = request.error and request.error[1].head.status in range(400, 429)
-        if result.error and result.error.fits(writer) and not (decision.has_died or is_refused):
-            request.error = endpoint, result.error
-        request.history, request.digest, ticket.is_retry = decision.history, decision.digest, True
-        if result.end is End.FULL:
-            ticket.full += (endpoint.replica,)
-        elif result.end is not End.DIVERGED:
-            ticket.tried += (endpoint.replica,)
+        if history.error is not request.history.error:
+            request.error = result.held_error
         if result.has_output:
-            ticket.weights, request.adapter_digest = endpoint.replica.weights, result.adapter_digest
-        if decision.step is Step.GIVE_UP:
-            raise replica_failed(request, decision.why)
-        return False
+            request.adapter_digest = result.adapter_digest
+        request.history, request.digest = history, decision.digest
+        request.ticket = replace(
+            ticket,
+            is_retry=True,
+            full=ticket.full + (endpoint.replica,) * (result.end is End.FULL),
+            tried=ticket.tried + (endpoint.replica,) * (result.end not in (End.FULL, End.DIVERGED)),
+            weights=endpoint.replica.weights if result.has_output else ticket.weights,
+            fallbacks=() if request.first_byte else ticket.fallbacks,
+        )
 
     def _fail(self, request: Request, refusal: Refusal) -> web.StreamResponse:
         writer = request.writer
         writer.drop_held()
-        if request.error and request.error[1].fits(writer):  # no other replica has done better
-            endpoint, error = request.error
+        if (error := request.error) and error.fits(writer):  # No other replica has done better.
             error.send_to(writer)
-            request.replica = endpoint.entry.id
+            request.replica = error.replica
             request.outcome = "engine_refused" if 400 <= writer.status < 500 else "engine_error"
             return _written(writer)
         request.status, request.outcome = refusal.status, outcome_of_refusal(refusal.status)
@@ -283,16 +256,6 @@ class Pipeline:
             return refusal.response(request.route.dialect)
         writer.break_off(request.route.dialect.error_event(refusal.error, writer.tail))
         return _written(writer)
-
-
-def _guard_headers(request: Request, summary: Summary) -> bytes:
-    lines = b""
-    if request.salt and request.tenant.private_cache:
-        lines = b"%b: %b\r\n" % (headers.SALT, request.salt.encode())
-    if summary.media and summary.media.hosts:
-        listed = ",".join(request.settings.media_hosts).encode()
-        lines += b"%b: %b\r\n" % (headers.MEDIA_HOSTS, listed)
-    return lines
 
 
 def _written(writer: Writer) -> web.StreamResponse:

@@ -9,7 +9,7 @@ import time
 
 from xxhash import xxh3_64
 
-from ...routing.strikes import BAN_SECONDS
+from ...routing.poison import BAN_SECONDS
 from ..errors import Refusal
 
 _TURN_SECONDS = 0.5

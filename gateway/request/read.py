@@ -14,7 +14,7 @@ from ..server.buffers import ARRIVING
 from ..server.refusals import too_many_uploads, too_slow
 from .large_bodies import LARGE_BODY_BYTES, LargeBodies
 from .state import Request
-from .summary import Reading, Summary, summarize, work_for
+from .summary import ReadOptions, Summary, summarize, work_for
 
 _ENCODINGS = ("identity", "gzip", "deflate", "br", "zstd")  # aiohttp unpacks these
 _SMALL_PIECE_BYTES = 4096
@@ -71,12 +71,12 @@ class Reader:
         route, limits = request.route, request.settings.limits
         content_type = request.http.headers.get("Content-Type", "") if route.upload else ""
         kind = content_type.encode(errors="replace")
-        reading = Reading(kind, self._seed, limits.nesting, self.splits, request.salt)
+        options = ReadOptions(kind, self._seed, limits.nesting, self.splits, request.salt)
         body, size = request.body, request.body_bytes
         if size <= _LITTLE_WORK and not route.upload:
-            return summarize(route, body[0], reading)
+            return summarize(route, body[0], options)
         if size <= _UNCOUNTED_BYTES and not route.upload and self._has_time():
-            return self._paid_for(route, body[0], reading)
+            return self._paid_for(route, body[0], options)
         work, dense_work = 0, max(size // _DENSE_BYTES, _LITTLE_WORK)
         for piece in body:
             work += work_for(route, piece, content_type)
@@ -86,19 +86,19 @@ class Reader:
                 await asyncio.sleep(0)
         if size <= LARGE_BODY_BYTES:
             if work <= _LITTLE_WORK:
-                return summarize(route, body[0], reading)
+                return summarize(route, body[0], options)
             if work <= _MUCH_WORK and self._has_time():
-                return self._paid_for(route, body[0], reading)
+                return self._paid_for(route, body[0], options)
         helper = self._dense if work > dense_work else self._plain
-        return await helper.summarize(route, body, reading)
+        return await helper.summarize(route, body, options)
 
     def _has_time(self) -> bool:
         return self._paid_at < time.monotonic() + _BURST_SECONDS / _LOOP_SHARE
 
-    def _paid_for(self, route: Route, body: bytes, reading: Reading) -> Summary:
+    def _paid_for(self, route: Route, body: bytes, options: ReadOptions) -> Summary:
         now, used = time.monotonic(), time.thread_time()
         try:
-            return summarize(route, body, reading)
+            return summarize(route, body, options)
         finally:
             if (seconds := time.thread_time() - used) > _FREE_SECONDS:
                 self._paid_at = max(self._paid_at, now) + seconds / _LOOP_SHARE

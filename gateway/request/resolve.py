@@ -5,6 +5,7 @@ import time
 
 from msgspec import Struct
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest as hash64
 
 from ...routing.balance.slots import adapter_hash
 from ...routing.protocol.tenants import RANK, Tenant
@@ -13,8 +14,8 @@ from ...routing.split import side
 from ..cluster.catalog import Catalog
 from ..cluster.model import Model
 from ..cluster.queues import Ticket
-from .private_cache import check_private
-from .session import session_of
+from ..errors import not_supported
+from ..routes import Route
 from .state import Request
 from .summary import Summary
 
@@ -43,9 +44,9 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         slot = adapter_hash(model.name) if model.order else 0
         prompt = prompt.for_adapter(model.order or model.name, slot)
     if request.tenant_name and tenant.private_cache:
-        check_private(request.route, model)
+        _check_private(request.route, model)
         prompt = prompt.for_tenant(tenant.name)
-    if session := session_of(request.http.headers, summary.fields, tenant.name, model.name):
+    if session := _session_of(request, summary, model):
         prompt = replace(prompt, session=session)
     return Ticket(
         model.base,
@@ -55,16 +56,35 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         time.monotonic(),
         request.tenant_name,
         tenant.weight,
+        _PRIORITIES[request.priority],
         catalog.adapter_cost(model, prompt.adapter) if prompt.adapter else None,
-        is_explained=tenant.admin and "x-warmgate-explain" in request.http.headers,
-        priority=_PRIORITIES[request.priority],
         model=model,
         fallbacks=target.fallbacks,
     )
 
 
-def renaming(target: Target, summary: Summary) -> dict[str, str]:
-    """The change to the body. Engines know neither aliases nor routes."""
-    name = target.model.name
-    is_known = name == summary.model or (summary.model is None and not target.route)
-    return {} if is_known else {"model": name}
+def _check_private(route: Route, model: Model) -> None:
+    """Without our guard, a route that takes no salt is private only where nothing is cached."""
+    if route.takes_salt or model.is_guarded:
+        return
+    replicas = [*model.serving, *model.last_resort, *model.finishing]
+    if not replicas:
+        raise model.unavailable()
+    if any(replica.reading.caches_prefixes for replica in replicas):
+        raise not_supported(
+            f"For a tenant with a private cache, {route.path} is",
+            "vLLM takes no cache salt there, and this model's metrics do not show that it caches "
+            "no prefixes. Start its servers with --no-enable-prefix-caching, or give the tenant "
+            "`private_cache: false`. Under `serve`, restart the model's replicas.",
+        )
+
+
+def _session_of(request: Request, summary: Summary, model: Model) -> int:
+    """The hash of the name that a client gives its conversation, or 0.
+
+    An agent may use several models under one name, and each model has its own cache.
+    """
+    name = summary.fields.get("prompt_cache_key") or request.http.headers.get("X-Session-ID")
+    if not (name and isinstance(name, str)):
+        return 0
+    return hash64(f"{request.tenant.name}\0{model.name}\0{name}".encode(errors="surrogatepass"))

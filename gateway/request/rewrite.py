@@ -1,4 +1,4 @@
-"""The one step that changes a body. It sets top-level fields, and keeps the others' bytes."""
+"""Sets top-level fields of a body for `prepare.py`, and keeps the others' bytes."""
 
 import contextlib
 import json

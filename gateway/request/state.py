@@ -1,13 +1,13 @@
-"""One request's state. Every phase reads it, and only the pipeline writes it."""
+"""One request's state. It lives until the request has finished."""
 
 from aiohttp import web
 from msgspec import Struct, field
 
+from ...routing.balance.replica import Lease
+from ...routing.outcome import History
 from ...routing.protocol.table import GatewaySettings
 from ...routing.protocol.tenants import DEFAULT_TENANT, Priority, Tenant
-from ...routing.retry import History
 from ..cluster.queues import Ticket
-from ..cluster.quotas import Permit
 from ..observe.record import Record
 from ..routes import Route
 from ..server.buffers import Hold
@@ -16,6 +16,8 @@ from ..stream.meter import Meter
 from ..stream.response_meter import ResponseMeter
 from ..stream.resume.resumption import Resumption
 from ..stream.writer import Writer
+from ..tenants.quotas import Permit
+from ..upstream.call import Message
 from ..upstream.endpoint import Endpoint
 
 
@@ -39,13 +41,13 @@ class Request(Record):
     body: list[bytes] = field(default_factory=list)  # emptied once it can no longer be sent again
     tenant: Tenant = DEFAULT_TENANT
     salt: str = ""  # its tenant's own, or the one of all tenants that share
-    guard_headers: bytes = b""  # for the engines of the model that is to answer
     priority: Priority = "normal"
-    engine_priority: int | None = None  # None: the engine hears only what the client says
     permit: Permit | None = None  # of a tenant with limits
+    message: Message | None = None  # For the model that is to answer. Its body is `body`.
     ticket: Ticket | None = None
+    lease: Lease | None = None
     history: History = History()
-    digest: int | None = None  # of its body. Taken only while some body has strikes
+    digest: int | None = None  # of its body. It is taken only while some body is suspect.
     is_suspect: bool = False  # an engine has died while it had this body
     original: list[bytes] | None = None  # the body as it came, while a fallback may need it
     resumption: Resumption | None = None
@@ -55,7 +57,7 @@ class Request(Record):
     failed_at: Endpoint | None = None  # the last that failed it
     sent_at: float = 0.0  # to that one
     faults: tuple[Endpoint, ...] = ()  # living endpoints that failed it, and are not yet charged
-    error: tuple[Endpoint, HeldError] | None = None  # the last, for when no replica does better
+    error: HeldError | None = None  # The client gets it if no replica does better.
 
     def start_afresh(self) -> None:
         """At another model, whose replicas have done nothing to it."""

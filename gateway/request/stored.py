@@ -61,8 +61,8 @@ class StoredResponses:
         meter = ResponseMeter(request.route.dialect, own, hold)
         return Draft(previous, input, settings.keep_days * 86400 * is_stored, meter, hold)
 
-    async def recall(self, request: Request, draft: Draft) -> tuple[list[str], dict[str, object]]:
-        """The earlier responses' ids, and the changes that put their items before the new ones."""
+    async def recall(self, request: Request, draft: Draft) -> tuple[list[str], bytes]:
+        """The earlier responses' ids, and the whole conversation's items if there are any."""
         try:
             if draft.seconds:
                 await self._store.backend.check()  # before an engine works for nothing
@@ -76,13 +76,13 @@ class StoredResponses:
             most = f"{MAX_BYTES >> 20} MiB and {MAX_TURNS:,} responses"
             raise _too_large(f"A stored conversation is limited to {most}. {_INSTEAD}")
         if not before:
-            return [], {}
+            return [], b""
         if (size := size + request.body_bytes) > limits.body_bytes:
             what = "The body, with the earlier responses, is too large"
             raise over_limit(413, what, "body_bytes", limits.body_bytes)
         if not request.hold.take(ARRIVING, size):
             raise too_many_uploads(limits)
-        return before.ids, {"input": Raw(joined([*earlier, draft.input])), _PREVIOUS: None}
+        return before.ids, joined([*earlier, draft.input])
 
     async def keep(self, request: Request, draft: Draft) -> bytes:
         """Returns the end of the answer, which the client may now have."""

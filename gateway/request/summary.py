@@ -38,7 +38,7 @@ class Summary(Struct, frozen=True, gc=False):
     media: Media | None = None
 
 
-class Reading(Struct, frozen=True, gc=False):
+class ReadOptions(Struct, frozen=True, gc=False):
     """How a body is to be read."""
 
     content_type: bytes  # of a form
@@ -55,10 +55,10 @@ def work_for(route: Route, piece: bytes, content_type: str) -> int:
     return skim.most_values(piece)
 
 
-def summarize(route: Route, body: bytes, reading: Reading) -> Summary:
+def summarize(route: Route, body: bytes, options: ReadOptions) -> Summary:
     if route.upload:
-        return _summarize_form(body, reading.content_type.decode())
-    seed, nesting = reading.seed, reading.nesting
+        return _summarize_form(body, options.content_type.decode())
+    seed, nesting = options.seed, options.nesting
     is_dense = len(body) > 2**20 and skim.most_values(body) > MAX_PARSED_VALUES
     document = _skim_json(body, nesting) if is_dense else parse_json(body, nesting)
     model = document.get("model")
@@ -74,10 +74,10 @@ def summarize(route: Route, body: bytes, reading: Reading) -> Summary:
     else:
         prompt = read_prompt(document, seed, route.dialect.api)
     fields = {name: document[name] for name in NOTED_FIELDS.intersection(document)}
-    conversation = read_conversation(document, route.dialect.api) if reading.splits else None
+    conversation = read_conversation(document, route.dialect.api) if options.splits else None
     streamed = document.get("stream") is True
     has_choices = streamed and _has_choices(document)
-    media = read_media(document, body, reading.owner)
+    media = read_media(document, body, options.owner)
     return Summary(model or None, streamed, prompt, fields, conversation, has_choices, media)
 
 

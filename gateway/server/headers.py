@@ -91,12 +91,11 @@ def tolerate(data: bytes) -> bytes:
     return b"\r\n".join(kept) + data[end:]
 
 
-def to_engine(headers: RawHeaders, priority: int | None) -> bytes:
-    """There is a priority only where there are tenants."""
-    if priority is None:
+def to_engine(headers: RawHeaders, has_tenants: bool) -> bytes:
+    if not has_tenants:
         return _without(headers, _NOT_TO_ENGINE)
     others = [pair for pair in headers if not pair[0].lower().startswith(b"x-warmgate-")]
-    return b"%bX-Vllm-Priority: %d\r\n" % (_without(others, _NOR_FROM_TENANTS), priority)
+    return _without(others, _NOR_FROM_TENANTS)
 
 
 def to_client(headers: RawHeaders, lower_names: Iterable[bytes], is_stream: bool) -> bytes:

@@ -43,10 +43,16 @@ class _Day:
 
 
 class Ledger:
-    def __init__(self, store: Store, now: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        store: Store,
+        on_read: Callable[[str, dict[str, int]], None],
+        now: Callable[[], float] = time.time,
+    ) -> None:
+        """`on_read` gets a day, and the tokens by tenant that the store holds for it."""
         self.problem = ""  # why the store cannot be used
         self.today: tuple[str, list[Usage]] = "", []  # of all gateways, as last read
-        self.on_read: Callable[[str, dict[str, int]], None] = lambda day, tokens_by_tenant: None
+        self._on_read = on_read
         self._store, self._now = store, now
         self._days: dict[int, _Day] = {}
         self._noted: list[tuple[_Key, Tokens, bool, float | None]] = []
@@ -156,7 +162,7 @@ class Ledger:
         tokens = defaultdict[str, int](int)
         for one in self.today[1]:
             tokens[one.tenant] += one.prompt_tokens + one.completion_tokens
-        self.on_read(day, tokens)
+        self._on_read(day, tokens)
 
     def _forget_old_days(self, today: int) -> None:
         """Yesterday stays even when it is written, in case the store loses its end."""

@@ -1,6 +1,6 @@
 """One engine's answer on its way to the client's writer, straight from `data_received`.
 
-No task wakes and no JSON is parsed for a token. A relay serves one attempt, and starts clean.
+No task wakes and no JSON is parsed for a token. A relay is the sink of one call.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
-from ...routing.retry import End
+from ...routing.outcome import End
 from ..dialects.chat import DONE, Chat
 from ..server.buffers import ANSWERS, Hold
 from ..server.headers import ADAPTER_DIGEST
@@ -52,10 +52,31 @@ class Relay(Struct, eq=False):
     _upstream: UpstreamConnection | None = None
     _done: asyncio.Future[End] = field(default_factory=asyncio.Future)
 
-    def start(self, upstream: UpstreamConnection, request: list[bytes]) -> asyncio.Future[End]:
+    def __post_init__(self) -> None:
         marks, meter = self._dialect.marks, self._writer.meter
-        self.marks = marks + meter.marks if meter else marks
-        self._upstream, self._held_before = upstream, self._hold.size
+        self.marks, self._held_before = marks + meter.marks if meter else marks, self._hold.size
+
+    @property
+    def has_output(self) -> bool:
+        return self.first_output > 0
+
+    @property
+    def progress(self) -> int:
+        """A first event proves nothing, since a server can open a stream without its engine."""
+        return self.first_output and self._writer.writes - self.first_output
+
+    @property
+    def is_stream(self) -> bool:
+        return self._writer.is_stream
+
+    @property
+    def is_paused(self) -> bool:
+        return self._writer.client.writing_paused
+
+    def start(self, upstream: UpstreamConnection, request: list[bytes]) -> asyncio.Future[End]:
+        if self.close:
+            self._done, self.close = asyncio.Future(), None
+        self._upstream = upstream
         self._writer.client.read_from(upstream.transport)
         upstream.send(request, self)
         return self._done

@@ -12,7 +12,6 @@ from collections.abc import Callable
 import orjson
 
 from ...routing import health, outliers
-from ...routing.balance.engine_metrics import read_metrics
 from ...routing.balance.router import Router
 from ...routing.health import Failed, Observed, Passed, State
 from .. import clock
@@ -51,7 +50,7 @@ class Watcher:
                 loops = [
                     tasks.create_task(loop()) for loop in (self._keep_checking, self._keep_trying)
                 ]
-                while endpoint.is_listed or endpoint.running:
+                while endpoint.is_listed or endpoint.replica.owned:
                     await asyncio.sleep(CHECK_SECONDS / 2)
                     await self._observe()
                 for loop in loops:
@@ -66,12 +65,12 @@ class Watcher:
         progress, before = replica.reading.progress, self._progress
         has_moved = sum(one.poll(now) for one in running) > 0 or endpoint.has_moved
         # Without counters, a long answer that is not streamed looks just like a stall.
-        is_sure = progress is not None or not endpoint.is_reachable
+        is_sure = progress is not None or not endpoint.health.is_reachable
         since = min((one.quiet_since for one in running if is_sure or one.is_streamed), default=now)
         has_answered = endpoint.pool.heard or endpoint.checks.heard
         endpoint.pool.heard = endpoint.checks.heard = endpoint.has_moved = False
         self._progress = progress
-        is_counted = progress is not None and endpoint.is_reachable
+        is_counted = progress is not None and endpoint.health.is_reachable
         age = max(0, time.monotonic() - replica.read_at) if is_counted else 0
         has_moved |= progress != before
         endpoint.tell(Observed(has_answered, has_moved, now - since, age, replica.owned > 0))
@@ -105,7 +104,7 @@ class Watcher:
     async def _keep_checking(self) -> None:
         endpoint = self._endpoint
         while True:
-            is_urgent = endpoint.check_now.is_set() or not endpoint.is_reachable
+            is_urgent = endpoint.check_now.is_set() or not endpoint.health.is_reachable
             endpoint.check_now.clear()
             try:
                 await self._check(is_urgent)
@@ -116,10 +115,10 @@ class Watcher:
                 # Neither is silence: one that ends gracefully may yet finish its requests.
                 endpoint.checks.heard |= is_gone or is_our_own_shortage(error)
                 endpoint.tell(Failed(text, is_gone, is_sure=is_gone))
-            if is_urgent or not endpoint.is_reachable:
+            if is_urgent or not endpoint.health.is_reachable:
                 await asyncio.sleep(_RECHECK_SECONDS)
             with contextlib.suppress(TimeoutError):
-                rest = CHECK_SECONDS * random.uniform(0.8, 1.2) * endpoint.is_reachable
+                rest = CHECK_SECONDS * random.uniform(0.8, 1.2) * endpoint.health.is_reachable
                 async with asyncio.timeout(rest):
                     await endpoint.check_now.wait()
 
@@ -154,12 +153,14 @@ class Watcher:
             cards = [card for card in orjson.loads(page)["data"] if isinstance(card["id"], str)]
             if cards:
                 return cards
-        if self._endpoint.is_reachable and status != 200:
+        if self._endpoint.health.is_reachable and status != 200:
             return None
         raise _Unwell(f"lists no model: /v1/models answers {status}")
 
     async def _read_metrics(self) -> None:
-        replica = self._endpoint.replica
+        replica, read_metrics = self._endpoint.replica, self._endpoint.kind.read_metrics
+        if not read_metrics:
+            return
         replica.owned_peak = replica.owned
         status, page = 0, b""
         with contextlib.suppress(OSError):

@@ -56,7 +56,7 @@ class Close(NamedTuple):
     was_delivered: bool
 
 
-class Sink(Protocol):
+class Receiver(Protocol):
     marks: tuple[bytes, ...]  # a chunk with one of these does not take the fast path
 
     def on_head(self, head: Head) -> None: ...
@@ -80,7 +80,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.transport: asyncio.Transport
         self.idle_since = 0.0
         self._pool = pool
-        self._sink: Sink | None = None
+        self._receiver: Receiver | None = None
         self._headers: list[tuple[bytes, bytes]] = []
         self._head: Head | None = None
         self._head_bytes = 0
@@ -91,14 +91,14 @@ class UpstreamConnection(asyncio.Protocol):
         self.on_body = self._pieces.append  # no Python frame
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
-    def send(self, pieces: list[bytes], sink: Sink) -> None:
-        self._sink, self._marks = sink, sink.marks
+    def send(self, pieces: list[bytes], receiver: Receiver) -> None:
+        self._receiver, self._marks = receiver, receiver.marks
         self._in_body = self._complete = self._between_chunks = False
         self._head_bytes, self._has_streamed = 0, False
         self.transport.writelines(pieces)
 
     def abort(self) -> None:
-        self._sink = self._fast_path = None
+        self._receiver = self._fast_path = None
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -113,8 +113,8 @@ class UpstreamConnection(asyncio.Protocol):
             else:
                 self._pool.heard = True
                 return self._fast_path(data)
-        sink, parser, self._fast_path = self._sink, self._parser, None
-        if sink is None or parser is None:
+        receiver, parser, self._fast_path = self._receiver, self._parser, None
+        if receiver is None or parser is None:
             self.transport.abort()
             return None
         broken, self._pool.heard = False, True
@@ -129,30 +129,32 @@ class UpstreamConnection(asyncio.Protocol):
                     self.transport.abort()
                 return None
             head, self._head, self._in_body = self._head, None, True
-            sink.on_head(head)
+            receiver.on_head(head)
         pieces = self._pieces
         body = pieces.pop() if len(pieces) == 1 else b"".join(pieces)
         pieces.clear()
         if self._complete:
             self._finish()
-            sink.on_data(body, True)
+            receiver.on_data(body, True)
             return None
         if body:
-            sink.on_data(body, False)
+            receiver.on_data(body, False)
         if broken:
             self.transport.abort()
         elif self._between_chunks and data[-1:] == b"\n":
-            self._fast_path = sink.fast_path()
+            self._fast_path = receiver.fast_path()
             if self._fast_path and not self._has_streamed:
                 self._acknowledge_in_pairs()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.lose(self)
         self._parser = self._fast_path = None  # they refer back to us
-        sink, self._sink = self._sink, None
-        if sink:
+        receiver, self._receiver = self._receiver, None
+        if receiver:
             has_answered = self._head_bytes > 0
-            sink.on_close(Close(bool(exc), has_answered, has_answered or self._is_acknowledged()))
+            receiver.on_close(
+                Close(bool(exc), has_answered, has_answered or self._is_acknowledged())
+            )
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -190,7 +192,7 @@ class UpstreamConnection(asyncio.Protocol):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def _finish(self) -> None:
-        self._sink = None
+        self._receiver = None
         # An engine may answer before it has read the whole request.
         if self._reusable and not self.transport.get_write_buffer_size():
             self.transport.resume_reading()  # a slow client may have paused it just now

@@ -4,6 +4,7 @@ request has ended, whether or not it is still in the table."""
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,13 +13,14 @@ from yarl import URL
 
 from ...routing import outliers
 from ...routing.balance.replica import Replica
-from ...routing.health import Action, Event, Failed, Health, State, step
+from ...routing.health import Action, Event, Failed, Health, State, Use, step, use_of
 from ...routing.outliers import Reputation
+from ...routing.poison import SAME_DEATH_SECONDS
 from ...routing.protocol.peer_messages import Stalled
 from ...routing.protocol.table import ReplicaEntry, Standing
-from ...routing.strikes import SAME_DEATH_SECONDS
 from .. import clock
-from .fetch import fetch
+from .buffer import fetch
+from .kinds import VLLM, OpenAIServer, kind_of
 from .pool import Pool, describe_failure, is_our_own_shortage
 
 ModelCard = dict[str, Any]  # one entry of an engine's /v1/models
@@ -66,6 +68,7 @@ class Endpoint:
         self.reputation = Reputation()
         self.ejections = 0  # in all
         self.cards: list[ModelCard] = []
+        self.kind: OpenAIServer = VLLM
         self.base = ""  # its first model name
         self.is_listed = True  # in the table
         self.is_left_out = False  # other replicas take its model's requests
@@ -88,16 +91,18 @@ class Endpoint:
         self._last_death = float("-inf"), 0, 0  # when, with how many requests and suspects
 
     @property
+    def use(self) -> Use:
+        """The one answer to whether it may get a request."""
+        is_ejected = bool(self.reputation.ejected)
+        return use_of(self.health, is_ejected=is_ejected, is_draining=self.entry.draining)
+
+    @property
     def problem(self) -> str:
-        """Why it is out of rotation."""
+        """Why it is out of rotation, in words."""
         if self.entry.draining:
             return "is stopping"
         ejected = self.reputation.ejected
         return self.health.problem or (ejected and f"is ejected: it {ejected}")
-
-    @property
-    def is_reachable(self) -> bool:
-        return self.health.state in (State.UP, State.STALLED, State.BUSY)
 
     @property
     def standing(self) -> Standing:
@@ -107,12 +112,21 @@ class Endpoint:
             return "new"
         return "suspect" if self.health.problem else "serving"
 
+    def follow(self, entry: ReplicaEntry) -> None:
+        """Takes what a new table says of it."""
+        self.entry, self.replica.group = entry, entry.group
+        self.replica.slots.count = entry.adapter_slots
+        self.replica.max_requests = min(entry.max_requests, self.health.limit)
+        if entry.draining:
+            self.draining_since = min(self.draining_since, time.monotonic())
+
     def tell(self, event: Event, cards: list[ModelCard] | None = None) -> None:
         """The only way that its health and its models change."""
         problem, limit = self.health.problem, self.health.limit
         has_new_cards = cards and _essence(cards) != _essence(self.cards)
         self.health, action = step(self.health, event, clock.awake())
-        self.cards = cards or self.cards
+        if cards:
+            self.cards, self.kind = cards, kind_of(cards[0].get("owned_by"))
         self.replica.max_requests = min(self.entry.max_requests, self.health.limit)
         if action is Action.FORGET_CACHE:
             self.replica.forget()

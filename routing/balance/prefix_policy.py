@@ -17,7 +17,7 @@ STALL_PER_REQUEST = 0.04
 COST_PER_REQUEST = 8.0
 # The longer answers are, the more of those steps a request takes part in.
 COST_PER_CONTEXT_AND_REPLY_TOKEN = 0.00015
-COUNTED_REPLY_TOKENS = 64, 640  # the least, the most
+FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS = 64, 640
 # Computing a prefix a second time also fills a second cache, and pushes others' prefixes out.
 COPY_PENALTY = 8.0
 
@@ -44,7 +44,8 @@ class PrefixPolicy:
         if request.unheard_share:
             home = _home(request, candidates)
             unseen = request.unheard_share * (request.prompt_tokens - home.cached_tokens)
-        per_context_token = _per_context_token(request.reply_tokens)
+        steps = min(max(request.reply_tokens, FEWEST_REPLY_TOKENS), MOST_REPLY_TOKENS)
+        per_context_token = COST_PER_CONTEXT_AND_REPLY_TOKEN * steps
         costs, half_of_most = [], (most + 1) / 2
         for c in candidates:
             running = c.requests + 0.0  # Python is quicker where both numbers are floats
@@ -67,27 +68,12 @@ class PrefixPolicy:
 PREFIX = PrefixPolicy()
 
 
-def cost_at_warmest(
-    fresh: float, requests: int, queued: float, context: float, reply_tokens: float
-) -> float:
-    """What `costs` gives a replica of the usual speed that has the most of a prompt."""
-    prefill = fresh * (1.0 + STALL_PER_REQUEST * requests)
-    load = COST_PER_REQUEST * requests + _per_context_token(reply_tokens) * context
-    return queued + prefill + load
-
-
 def cheapest(request: Request, candidates: Sequence[Candidate], costs: list[float]) -> int:
     least = min(costs)
     if costs.count(least) == 1:
         return costs.index(least)
     tied = [c for c, cost in zip(candidates, costs, strict=True) if cost == least]
     return candidates.index(_home(request, tied))
-
-
-def _per_context_token(reply_tokens: float) -> float:
-    fewest, most = COUNTED_REPLY_TOKENS
-    steps = fewest if reply_tokens < fewest else most if reply_tokens > most else reply_tokens
-    return COST_PER_CONTEXT_AND_REPLY_TOKEN * steps
 
 
 def _waste(sharers: int, usual_requests: float) -> float:

@@ -1,14 +1,16 @@
 """What is known of one replica: its cache, and its load from all gateways together."""
 
 from collections import deque
+from collections.abc import Sequence
 from math import inf
 
 from msgspec import Struct
 
 from ..cache.index import CacheIndex
 from ..cache.prompt import Prompt
-from ..protocol.peer_messages import Reading, Share
+from ..protocol.peer_messages import Flow, Reading
 from ..protocol.table import Figures
+from .policy import Candidate
 from .prefill import PrefillQueue
 from .slots import Slots
 from .trust import Trust
@@ -37,8 +39,8 @@ class TokenScale:
             self.bytes_per_token = self._bytes / self._tokens
 
 
-class Flight(Struct, eq=False):
-    """One request at one replica."""
+class Lease(Struct, eq=False):
+    """One request's booked place at one replica. It is released once."""
 
     number: int
     replica: "Replica"
@@ -46,7 +48,7 @@ class Flight(Struct, eq=False):
     ends: list[int]
     cached: int  # blocks that were expected in the cache
     streamed: bool
-    share: Share | None = None
+    flow: Flow | None = None
     adapter: int = 0
     computed: bool = False
     is_oversized: bool = False
@@ -57,6 +59,7 @@ class Flight(Struct, eq=False):
     era: int = 0
     size: int = 0
     matched_bytes: int = 0
+    candidates: Sequence[Candidate] = ()  # How the replicas looked when this one was chosen.
 
     def __post_init__(self) -> None:
         self.era, self.size = self.replica.era, self.ends[-1] if self.ends else 0
@@ -80,7 +83,7 @@ class Replica:
         self.longest_prompt = float("inf")  # in tokens
         self.scale = TokenScale()
         self.index = CacheIndex()
-        self.prefill: PrefillQueue[Flight] = PrefillQueue()
+        self.prefill: PrefillQueue[Lease] = PrefillQueue()
         self.reports_hits = False
         self.window = Window()
         self.slots = Slots()
@@ -88,7 +91,7 @@ class Replica:
         self.read_at = float("-inf")
         self.weights = ""
         self.group = ""  # data-parallel ranks of one group fail together
-        self.kind: object = None  # replicas of one kind take and refuse the same requests
+        self.variant: object = None  # Replicas of one variant take and refuse the same requests
         self.errors = self.refusals = 0  # of its answers to this gateway, in a row
         self.answered_at = self.failing_until = float("-inf")
         self._recent: deque[tuple[float, Reading]] = deque(maxlen=_RECENT_READINGS)
@@ -123,7 +126,7 @@ class Replica:
 
     @property
     def is_ours(self) -> bool:
-        """Or else the others who send to it would take every gap that we left."""
+        """Or else the others who send to it would take every place that we left."""
         return 8 * self.unowned <= self.owned
 
     @property
@@ -153,11 +156,11 @@ class Replica:
 
     def prefills_for(self, prompt: Prompt, blocks: int) -> int:
         """Of the prompt's first blocks, the bytes that one request has yet to compute here."""
-        for flight in self.prefill.requests:
-            if flight.cached < blocks <= len(flight.hashes) and (
-                flight.hashes[blocks - 1] == prompt.hashes[blocks - 1]
+        for lease in self.prefill.requests:
+            if lease.cached < blocks <= len(lease.hashes) and (
+                lease.hashes[blocks - 1] == prompt.hashes[blocks - 1]
             ):
-                return prompt.size_of(blocks) - prompt.size_of(flight.cached)
+                return prompt.size_of(blocks) - prompt.size_of(lease.cached)
         return 0
 
     def has_room(self, prompt: Prompt) -> bool:
@@ -171,53 +174,53 @@ class Replica:
             return True
         return self.index.unpinned_bytes(prompt) <= free_bytes
 
-    def begin(self, flight: Flight, now: float) -> None:
-        self.began_at = flight.began_at = now
+    def begin(self, lease: Lease, now: float) -> None:
+        self.began_at = lease.began_at = now
         self.owned += 1
         if self.owned > self.owned_peak:
             self.owned_peak = self.owned
-        if flight.adapter:
-            self.slots.begin(flight.adapter)
-        size = flight.size
+        if lease.adapter:
+            self.slots.begin(lease.adapter)
+        size = lease.size
         self.context_bytes += size
         if self.is_too_short_for(size):
-            flight.is_oversized = True
+            lease.is_oversized = True
             self._unconfirmed_bytes += size
-        cached = int(flight.matched_bytes * self.scale.hashes.share)
-        self.prefill.add(flight, size - cached, flight.streamed, now)
+        cached = int(lease.matched_bytes * self.scale.hashes.share)
+        self.prefill.add(lease, size - cached, lease.streamed, now)
         # Nothing is evicted yet: the engine may still refuse it.
-        self.index.pin(flight.hashes, flight.ends)
+        self.index.pin(lease.hashes, lease.ends)
 
-    def first_token(self, flight: Flight, now: float) -> None:
-        flight.computed = True
-        self.prefill.first_token(flight, now)
+    def first_token(self, lease: Lease, now: float) -> None:
+        lease.computed = True
+        self.prefill.first_token(lease, now)
         self.trim()
 
-    def end(self, flight: Flight, reply_bytes: int, now: float) -> None:
+    def end(self, lease: Lease, reply_bytes: int, now: float) -> None:
         """A reply of no bytes means that the request failed or was given up."""
         self.owned -= 1
         if not self.owned and self._read_while_busy:
             self.unowned = 0  # an engine counts each prompt of a batch, so those may have been ours
-        self.context_bytes -= flight.size
-        if flight.is_oversized:
-            self._unconfirmed_bytes -= flight.size
-        self.prefill.discard(flight, now)
-        if flight.adapter:
-            self.slots.end(flight.adapter, bool(reply_bytes or flight.computed))
+        self.context_bytes -= lease.size
+        if lease.is_oversized:
+            self._unconfirmed_bytes -= lease.size
+        self.prefill.discard(lease, now)
+        if lease.adapter:
+            self.slots.end(lease.adapter, bool(reply_bytes or lease.computed))
         if reply_bytes:
             self.scale.reply_bytes += (reply_bytes - self.scale.reply_bytes) / 64
-        if flight.found_bytes is not None:
-            self.scale.hashes.learn(flight.matched_bytes, flight.found_bytes)
-            self.scale.hints.learn(flight.hinted_bytes, flight.found_bytes - flight.matched_bytes)
-        computed = len(flight.hashes) if reply_bytes or flight.computed else flight.cached
-        if flight.era != self.era or not self.reading.caches_prefixes:
+        if lease.found_bytes is not None:
+            self.scale.hashes.learn(lease.matched_bytes, lease.found_bytes)
+            self.scale.hints.learn(lease.hinted_bytes, lease.found_bytes - lease.matched_bytes)
+        computed = len(lease.hashes) if reply_bytes or lease.computed else lease.cached
+        if lease.era != self.era or not self.reading.caches_prefixes:
             computed = reply_bytes = 0
         pinned = self.index.pinned_bytes
-        self.index.unpin(flight.hashes, flight.ends, computed, reply_bytes)
+        self.index.unpin(lease.hashes, lease.ends, computed, reply_bytes)
         self.freed_bytes += pinned - self.index.pinned_bytes
         self.ended += 1
         weight = 0.125 if self.ended > 8 else 1 / self.ended
-        self.usual_seconds += (now - flight.began_at - self.usual_seconds) * weight
+        self.usual_seconds += (now - lease.began_at - self.usual_seconds) * weight
         self.trim()
 
     def forget(self) -> None:

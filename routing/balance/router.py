@@ -5,7 +5,7 @@ dispatched it. That is why many gateways decide as one would.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Protocol
 
@@ -14,20 +14,20 @@ from msgspec.structs import replace
 
 from ..cache.forks import Forks
 from ..cache.prompt import Prompt
+from ..poison import Crash, Suspects
 from ..protocol.peer_messages import (
     Began,
     Cached,
+    Crashed,
     Ended,
     FirstToken,
-    Message,
+    Flow,
+    PeerMessage,
     Read,
     Reading,
-    Share,
-    Struck,
 )
-from ..strikes import Strike, Strikes
 from .policy import Candidate, Request
-from .replica import Flight, Replica
+from .replica import Lease, Replica
 from .sessions import Sessions
 from .slots import Popularity
 
@@ -43,38 +43,29 @@ class Weighing(Struct, gc=False):
     cached_blocks: list[int]
 
 
-class Accounts(Protocol):
-    """Told of each request that has a share, whichever gateway sent it."""
+class Outbox(Protocol):
+    """The way to the other gateways."""
 
-    def begin(self, share: Share, flight: Flight, now: float) -> None: ...
+    is_linked: bool  # While it is not, no message is even made.
 
-    def end(self, share: Share, flight: Flight, reply_bytes: int, now: float) -> None: ...
+    def add(self, message: PeerMessage, is_urgent: bool = True) -> None: ...
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, outbox: Outbox) -> None:
         self.replicas: dict[str, Replica] = {}  # by URL
-        self.publish: Callable[[Message], None] | None = None  # None while nobody listens
-        self.on_begin: Callable[[Flight], None] | None = None  # whichever gateway sent it
-        self.accounts: Callable[[Share, float], Accounts] | None = None
+        self._outbox = outbox
         self.is_cut_off = False  # from some peer
-        self.flights: dict[int, Flight] = {}  # this gateway's own
-        self._peer_flights: dict[str, dict[int, Flight]] = {}
-        self.strikes = Strikes()
+        self.leases: dict[int, Lease] = {}  # this gateway's own
+        self._peer_leases: dict[str, dict[int, Lease]] = {}
+        self.suspects = Suspects()
         self.adapters = Popularity()
         self._count = 0
         self.forks = Forks()
         self._sessions = Sessions()
 
-    def weigh(
-        self,
-        prompt: Prompt,
-        replicas: Sequence[Replica],
-        now: float,
-        matches: list[int] | None = None,
-    ) -> Weighing:
-        """`matches` are the blocks that each has of the prompt, if those are known already."""
-        matches = matches or [replica.index.match(prompt) for replica in replicas]
+    def weigh(self, prompt: Prompt, replicas: Sequence[Replica], now: float) -> Weighing:
+        matches = [replica.index.match(prompt) for replica in replicas]
         per_byte = 1 / replicas[0].scale.bytes_per_token
         ends, per_matched_byte = prompt.ends, per_byte * replicas[0].scale.hashes.share
         hashes, candidates, has_failing = prompt.hashes, [], False
@@ -115,91 +106,99 @@ class Router:
         replica: Replica,
         cached_blocks: int,
         now: float,
-        share: Share | None = None,
-    ) -> Flight:
+        flow: Flow | None = None,
+    ) -> Lease:
         self._count += 1
-        flight = Flight(
-            self._count, replica, prompt.hashes, prompt.ends, cached_blocks, streamed, share
+        lease = Lease(
+            self._count, replica, prompt.hashes, prompt.ends, cached_blocks, streamed, flow
         )
-        flight.adapter, flight.session = prompt.adapter, prompt.session
-        self.flights[flight.number] = flight
-        self._begin(flight, now)
-        if self.publish:
-            self.publish(_began(flight))
-        return flight
+        lease.adapter, lease.session = prompt.adapter, prompt.session
+        self.leases[lease.number] = lease
+        self._begin(lease, now)
+        if self._outbox.is_linked:
+            self._outbox.add(_began(lease))
+        return lease
 
-    def first_token(self, flight: Flight, now: float) -> None:
-        flight.replica.first_token(flight, now)
-        if self.publish:
-            self.publish(FirstToken(flight.number))
+    def first_token(self, lease: Lease, now: float) -> None:
+        lease.replica.first_token(lease, now)
+        if self._outbox.is_linked:
+            self._outbox.add(FirstToken(lease.number))
 
-    def release(self, flight: Flight, reply_bytes: int, now: float) -> None:
-        del self.flights[flight.number]
-        self._end(flight, reply_bytes, now)
-        if self.publish:
-            self.publish(Ended(flight.number, reply_bytes, flight.found_bytes))
+    def release(self, lease: Lease, reply_bytes: int, now: float, is_awaited: bool = True) -> None:
+        del self.leases[lease.number]
+        self._end(lease, reply_bytes, now)
+        if self._outbox.is_linked:
+            self._outbox.add(Ended(lease.number, reply_bytes, lease.found_bytes), is_awaited)
 
     def take_reading(self, replica: Replica, reading: Reading, now: float) -> None:
         replica.take_reading(reading, now)
-        if self.publish:
-            self.publish(Read(replica.url, reading))
+        if self._outbox.is_linked:
+            self._outbox.add(Read(replica.url, reading))
 
-    def strike(self, digest: int, replica: Replica, weight: int, now: float) -> None:
-        self.hear("", message := Struck(digest, replica.url, weight, 0.0), now)
-        if self.publish:
-            self.publish(message)
+    def blame(self, digest: int, replica: Replica, weight: int, now: float) -> None:
+        self.hear("", message := Crashed(digest, replica.url, weight, 0.0), now)
+        if self._outbox.is_linked:
+            self._outbox.add(message)
 
-    def hear(self, peer: str, message: Message, now: float) -> None:
-        """Messages on replicas or requests that we do not know are dropped: tables can differ."""
-        flights = self._peer_flights.setdefault(peer, {})
+    def hear(self, peer: str, message: PeerMessage, now: float) -> Lease | None:
+        """Returns the lease that has begun or ended, if any.
+
+        Tables can differ, so messages on replicas or requests that we do not know are dropped.
+        """
+        leases = self._peer_leases.setdefault(peer, {})
         match message:
-            case Began() if message.replica in self.replicas and message.number not in flights:
-                flights[message.number] = flight = Flight(
+            case Began() if message.replica in self.replicas and message.number not in leases:
+                leases[message.number] = lease = Lease(
                     message.number,
                     self.replicas[message.replica],
                     message.hashes,
                     message.ends,
                     message.cached,
                     message.streamed,
-                    message.share,
+                    message.flow,
                     adapter=message.adapter,
                     session=message.session,
                 )
-                self._begin(flight, now)
-            case FirstToken() if message.number in flights:
-                flight = flights[message.number]
-                flight.replica.first_token(flight, now)
-            case Ended() if message.number in flights:
-                flight = flights.pop(message.number)
-                flight.found_bytes = message.found_bytes
-                self._end(flight, message.reply_bytes, now)
+                self._begin(lease, now)
+                return lease
+            case FirstToken() if message.number in leases:
+                lease = leases[message.number]
+                lease.replica.first_token(lease, now)
+            case Ended() if message.number in leases:
+                lease = leases.pop(message.number)
+                lease.found_bytes = message.found_bytes
+                self._end(lease, message.reply_bytes, now)
+                return lease
             case Read() if message.replica in self.replicas:
                 self.replicas[message.replica].take_reading(message.reading, now)
             case Cached() if message.replica in self.replicas:
                 replica = self.replicas[message.replica]
                 replica.index.add_older(zip(message.hashes, message.sizes, strict=False))
                 replica.trim()
-            case Struck(digest, url, weight, seconds_ago) if weight:
-                self.strikes.add(digest, Strike(url, weight, now - seconds_ago))
-            case Struck():
-                self.strikes.clear(message.digest)
+            case Crashed(digest, url, weight, seconds_ago) if weight:
+                self.suspects.add(digest, Crash(url, weight, now - seconds_ago))
+            case Crashed():
+                self.suspects.clear(message.digest)
+        return None
 
-    def drop_peer(self, peer: str, now: float) -> None:
-        """Its load goes. What its requests left in the caches stays."""
-        for flight in self._peer_flights.pop(peer, {}).values():
-            self._end(flight, 0, now)
+    def drop_peer(self, peer: str, now: float) -> list[Lease]:
+        """Returns its leases, which have now ended. What they left in the caches stays."""
+        leases = list(self._peer_leases.pop(peer, {}).values())
+        for lease in leases:
+            self._end(lease, 0, now)
+        return leases
 
-    def running(self, now: float) -> Iterator[Message]:
-        """Our own requests and all strikes, for a peer that has just connected."""
-        for digest, strikes in self.strikes.by_body.items():
-            for strike in strikes:
-                yield Struck(digest, strike.replica, strike.weight, now - strike.at)
-        for flight in self.flights.values():
-            yield _began(flight)
-            if flight.computed:
-                yield FirstToken(flight.number)
+    def running(self, now: float) -> Iterator[PeerMessage]:
+        """Our own requests and all crashes, for a peer that has just connected."""
+        for digest, crashes in self.suspects.by_body.items():
+            for crash in crashes:
+                yield Crashed(digest, crash.replica, crash.weight, now - crash.at)
+        for lease in self.leases.values():
+            yield _began(lease)
+            if lease.computed:
+                yield FirstToken(lease.number)
 
-    def snapshot(self) -> Iterator[Message]:
+    def snapshot(self) -> Iterator[PeerMessage]:
         """All caches, in slices. Other work may go on between two slices."""
         for replica in list(self.replicas.values()):
             if replica.reading.cache_tokens:  # or the newcomer would cut it to the size it assumes
@@ -209,25 +208,19 @@ class Router:
                 end = start + _SNAPSHOT_SLICE
                 yield Cached(replica.url, hashes[start:end], sizes[start:end])
 
-    def _begin(self, flight: Flight, now: float) -> None:
-        flight.replica.begin(flight, now)
-        if flight.adapter:
-            self.adapters.note(flight.adapter)
-        if self.on_begin:
-            self.on_begin(flight)
-        is_fork = 0 < flight.cached < len(flight.hashes)
-        self.forks.note(flight.hashes[flight.cached - 1] if is_fork else None)
-        if flight.session:
-            self._sessions.begin(flight)
-        if (share := flight.share) and self.accounts:
-            self.accounts(share, now).begin(share, flight, now)
+    def _begin(self, lease: Lease, now: float) -> None:
+        lease.replica.begin(lease, now)
+        if lease.adapter:
+            self.adapters.note(lease.adapter)
+        is_fork = 0 < lease.cached < len(lease.hashes)
+        self.forks.note(lease.hashes[lease.cached - 1] if is_fork else None)
+        if lease.session:
+            self._sessions.begin(lease)
 
-    def _end(self, flight: Flight, reply_bytes: int, now: float) -> None:
-        flight.replica.end(flight, reply_bytes, now)
-        if flight.session and (reply_bytes or flight.computed):
-            self._sessions.end(flight)
-        if (share := flight.share) and self.accounts:
-            self.accounts(share, now).end(share, flight, reply_bytes, now)
+    def _end(self, lease: Lease, reply_bytes: int, now: float) -> None:
+        lease.replica.end(lease, reply_bytes, now)
+        if lease.session and (reply_bytes or lease.computed):
+            self._sessions.end(lease)
 
 
 def _without_false_room(
@@ -259,15 +252,15 @@ def _unheard_share(replicas: Sequence[Replica]) -> float:
     return (unowned + len(replicas)) / (sum(r.requests for r in replicas) + len(replicas))
 
 
-def _began(flight: Flight) -> Began:
+def _began(lease: Lease) -> Began:
     return Began(
-        flight.number,
-        flight.replica.url,
-        flight.hashes,
-        flight.ends,
-        flight.cached,
-        flight.streamed,
-        flight.share,
-        adapter=flight.adapter,
-        session=flight.session,
+        lease.number,
+        lease.replica.url,
+        lease.hashes,
+        lease.ends,
+        lease.cached,
+        lease.streamed,
+        lease.flow,
+        adapter=lease.adapter,
+        session=lease.session,
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..cache.prompt import Prompt
 from .policy import Candidate
-from .replica import Flight, Replica
+from .replica import Lease, Replica
 
 REMEMBERED = 16_384
 
@@ -42,15 +42,15 @@ class Sessions:
                 more = unexplained * scale.hints.share / scale.bytes_per_token
                 candidates[position] = replace(one, cached_tokens=one.cached_tokens + more)
 
-    def begin(self, flight: Flight) -> None:
+    def begin(self, lease: Lease) -> None:
         """One turn draws one request. So a name that many clients share cannot flood a replica."""
-        turn = self._last.pop(flight.session, None)
-        if turn and turn.is_at(flight.replica):
-            flight.hinted_bytes = max(0, min(turn.size, flight.size) - flight.matched_bytes)
+        turn = self._last.pop(lease.session, None)
+        if turn and turn.is_at(lease.replica):
+            lease.hinted_bytes = max(0, min(turn.size, lease.size) - lease.matched_bytes)
 
-    def end(self, flight: Flight) -> None:
+    def end(self, lease: Lease) -> None:
         """Of a request that has left its prompt in the cache."""
-        if flight.replica.reading.caches_prefixes:
-            self._last[flight.session] = _Turn(flight.replica.url, flight.era, flight.size)
+        if lease.replica.reading.caches_prefixes:
+            self._last[lease.session] = _Turn(lease.replica.url, lease.era, lease.size)
         if len(self._last) > REMEMBERED:
             self._last.popitem(last=False)

@@ -13,6 +13,8 @@ from ..cache.prompt import MAX_BLOCKS
 
 PEER_PROTOCOL = "warmgate.peer.v2"
 BATCH_SECONDS = 0.004  # between two batches of a busy gateway
+# While no request waits for it, the news that one has ended may wait so long for other news.
+ENDED_SECONDS = 0.1
 _BURST = 4  # batches that may follow the first at once, after a quiet spell
 
 Size = Annotated[int, Meta(ge=0)]
@@ -38,8 +40,8 @@ class Reading(Struct, frozen=True, array_like=True):
     waiting: int = 0  # in the engine's own queue
 
 
-class Share(Struct, frozen=True, array_like=True, cache_hash=True):
-    """Whose request it is, and for which model's replicas."""
+class Flow(Struct, frozen=True, array_like=True, cache_hash=True):
+    """The requests of one tenant, at one priority, for one model's replicas."""
 
     queue: str
     tenant: str
@@ -58,7 +60,7 @@ class Began(_Message, tag=0):
     ends: Sizes
     cached: Size
     streamed: bool
-    share: Share | None = None
+    flow: Flow | None = None
     adapter: int = 0
     session: Annotated[int, Meta(ge=0)] = 0
 
@@ -78,7 +80,7 @@ class Ended(_Message, tag=2):
 
 
 class WaitingRequest(_Message):
-    """A `Claim`. Gateways' clocks differ, so every time here is in seconds from the sending."""
+    """A queue's `Entry`. Gateways' clocks differ, so each time is in seconds from the sending."""
 
     replica: str
     rank: float
@@ -87,23 +89,19 @@ class WaitingRequest(_Message):
     need_elsewhere: Size
     stay: float
     lets_pass: float
-    share: Share | None = None
-    delay: float = 0.0  # the part of its rank that is its tenant's lead
+    flow: Flow | None = None
+    delay: float = 0.0  # The part of its rank that is its tenant's lead.
 
 
-class WaitingQueue(_Message):
+class QueueState(_Message, tag=3):
+    """What waits at the sender for one model. It replaces the sender's last such message."""
+
+    queue: str
     first: Annotated[list[WaitingRequest], Meta(max_length=1024)]
-    requests: Size  # this and `need` count the whole queue
+    requests: Size  # This and `need` count the whole queue.
     need: Size
     pushed: float
     newest_sent: float
-
-
-class Waiting(_Message, tag=3):
-    """All that waits at the sender. It replaces the sender's last such message."""
-
-    seconds: dict[str, float]  # per replica, the longest wait; for receivers that read no further
-    queues: dict[str, WaitingQueue] | None = None  # None: the sender holds no request back
 
 
 class Read(_Message, tag=4):
@@ -128,7 +126,7 @@ class Stalled(_Message, tag=7):
     ejected: str = ""  # why, if it is an outlier and not stalled
 
 
-class Struck(_Message, tag=8):
+class Crashed(_Message, tag=8):
     """A replica failed while it had this body. A weight of 0: the body has since been answered."""
 
     digest: int
@@ -149,15 +147,24 @@ class Spent(_Message, tag=9):
     is_total: bool = False  # instead, all that the sender knows it to have used anywhere
 
 
-Message = (
-    Began | FirstToken | Ended | Waiting | Read | WantSnapshot | Cached | Stalled | Struck | Spent
+PeerMessage = (
+    Began
+    | FirstToken
+    | Ended
+    | QueueState
+    | Read
+    | WantSnapshot
+    | Cached
+    | Stalled
+    | Crashed
+    | Spent
 )
 
 encode_batch = msgspec.msgpack.Encoder().encode
-decode_batch = msgspec.msgpack.Decoder(list[Message]).decode
+decode_batch = msgspec.msgpack.Decoder(list[PeerMessage]).decode
 
 
 def next_batch_due(due: float, now: float) -> float:
     """After one that was `due` has been sent. Until peers hear of a request, they may fill the same
-    gap, so news waits only where there is much of it."""
+    place, so news waits only where there is much of it."""
     return max(min(due, now), now - _BURST * BATCH_SECONDS) + BATCH_SECONDS

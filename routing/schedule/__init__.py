@@ -1,1 +1,1 @@
-"""When each request goes to an engine, in what order, and which are refused."""
+"""When each request goes to an engine, and which are refused. Start at scheduler.py."""

@@ -1,195 +1,246 @@
-"""The requests that wait for one model's replicas: ours, and the first of each peer's.
+"""The order of the requests that wait for one model: ours, and the first of each peer's.
 
-Every gateway sorts them by the same ranks, so all agree on who is next without asking.
+A request's rank is the time at which it counts as having arrived. Every gateway sorts by priority
+and then by rank, so all agree on who is next without asking each other.
 """
 
 import heapq
 from bisect import insort
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from math import inf
 from operator import attrgetter
 
 from msgspec import Struct
 
-from ..balance.replica import Flight, Replica
-from ..protocol.peer_messages import Share, WaitingQueue, WaitingRequest
-from .contest import Allowance, Contest
-from .ticket import LONG_AGO, Claim, Priority, Ticket
+from ..balance.replica import Lease, Replica
+from ..protocol.peer_messages import Flow, QueueState, WaitingRequest
+from .fairness import Fairness, Headroom
+from .ticket import Cause, Priority, Reason, Ticket
 
-TOLD_CLAIMS = 16
-_TOLD_TENANTS = 48
+LONG_AGO = -1e6  # Added to a rank, it puts a request before all others of its priority.
 # Where requests go as fast as places come free, strict order would cost a message's delay each.
-FAIRNESS_SECONDS = 0.1
-NOTHING_PUSHED = Priority.HIGH, -inf
+PEER_SECONDS = 0.1
+_TOLD_REQUESTS, _TOLD_FLOWS = 16, 48
+# Sorting by tenants' leads costs a look at each, so among many it waits for a few changes.
+_FLOWS_PER_CHANGE = 16
 
 by_rank = attrgetter("priority", "rank")
 
 
+class Entry(Struct, kw_only=True, eq=False):
+    """What all gateways know of a waiting request. Sizes are in bytes of prompt."""
+
+    priority: int = Priority.NORMAL
+    flow: Flow | None = None  # It is None until some request names a tenant or a priority.
+    rank: float = inf
+    replica: Replica | None = None  # Its home: where it would go, as things last stood.
+    work: int = 0  # The prefill that it needs at home.
+    need: int = 0  # The KV cache that it takes at home.
+    need_elsewhere: int = 0
+    stay: float = inf  # How much more prefill it accepts ahead of it at home than elsewhere.
+    lets_pass: float = inf  # While it does not fit at home, the largest need that may overtake it.
+
+
+class Waiting(Entry):
+    """The scheduler's record of one of this gateway's requests. Others only read it."""
+
+    ticket: Ticket
+    queued_at: float
+    deadline: float
+    was_held: bool  # It has waited for its model to start.
+    cause: Cause | None = None
+    own_rank: float = inf
+    delay: float = 0.0  # For its tenant's lead. This and `own_rank` add up to its rank.
+    is_overdue: bool = False
+    blocked_since: float = inf  # Since then it has been its turn at a replica with no room for it.
+    shortlist: Sequence[Replica] = ()  # Its cheapest replicas, when it was last scored.
+    next_block: int | None = None  # The first block of its prompt that no replica holds.
+    # When it leaves the queue, it has a lease or a reason for being refused.
+    lease: Lease | None = None
+    refused: Reason | None = None
+    retry_after: float = 0.0
+
+
 class _PeerQueue(Struct):
-    claims: list[Claim]
+    entries: list[Entry]
     requests: int
     need: int
 
 
 class Queue:
-    def __init__(self, now: float) -> None:
-        self.tickets: dict[Ticket, None] = {}  # by arrival
-        self.ranked: list[Ticket] = []  # those that have a replica to wait for
-        self.need = 0  # of `ranked`
-        self.stale: dict[Ticket, None] = {}  # to be weighed again
-        self.replicas: dict[Replica, None] = {}  # that any of ours may use
+    def __init__(self, name: str, untold: dict["Queue", None], now: float) -> None:
+        """It enters itself in `untold` whenever it has news for the peers."""
+        self.name = name
+        self.waiting: dict[Waiting, None] = {}  # In the order of arrival.
+        self.ranked: list[Waiting] = []  # Those that have a home.
+        self.need = 0  # The sum over `ranked`.
+        self.stale: dict[Waiting, None] = {}  # These are to be scored again.
+        self.replicas: dict[Replica, None] = {}  # All that any of ours may use.
         self.peers: dict[str, _PeerQueue] = {}
-        self.left_to_peers: dict[Replica, float] = {}  # gaps, and since when
-        self.pushed = now + LONG_AGO / 2  # claims up to this rank wait for nothing but room
-        self.newest_sent = now + LONG_AGO  # when the youngest request to have left it came
-        # The same two of the peers. Told on, they would grow by each message's delay.
+        self.left_to_peers: dict[Replica, float] = {}  # Since when each has stood free for them.
+        self.pushed = now + LONG_AGO / 2  # Requests up to this rank wait for nothing but room.
+        self.newest_sent = now + LONG_AGO  # When the youngest request to have left it came.
+        # The peers' two are kept apart. If we passed them on, they would grow with each delay.
         self._peers_pushed, self._peers_newest_sent = self.pushed, self.newest_sent
-        self.changes = 0  # counts what peers should hear of
-        self.contest: Contest | None = None
-        self._delays: dict[Share, float] = {}  # of the tenants that wait
-        self._ordered_at = 0  # the count of changes then
-        self._by_next_block: dict[int, dict[Ticket, None]] = {}
+        self.fairness: Fairness | None = None
+        self._untold = untold
+        self._delays: dict[Flow, float] = {}  # Of the flows that wait.
+        self._changes = 0  # Since the last `reorder`.
+        self._by_next_block: dict[int, dict[Waiting, None]] = {}
 
-    def claims(self, more: list[Claim]) -> Iterable[Claim]:
-        theirs = more + [claim for peer in self.peers.values() for claim in peer.claims]
-        if not theirs:
+    def in_order(self) -> Iterable[Entry]:
+        if not self.peers:
             return self.ranked
-        return heapq.merge(self.ranked, sorted(theirs, key=by_rank), key=by_rank)
+        return heapq.merge(self.ranked, sorted(self._theirs(), key=by_rank), key=by_rank)
 
     def pushed_anywhere(self, now: float) -> tuple[int, float]:
-        """A priority and a rank. Where tenants compete, one's overdue requests would fill the
-        engines' queues at the others' cost, so none is pushed."""
+        """The priority and rank up to which requests are sent on to wait in an engine.
+
+        Where flows compete, none is: one's overdue requests would get in the others' way.
+        """
         if self.is_contested(now) or not self.ranked:
-            return NOTHING_PUSHED
+            return Priority.HIGH, -inf
         return self.ranked[0].priority, max(self.pushed, self._peers_pushed)
 
     def is_contested(self, now: float) -> bool:
-        return self.contest is not None and self.contest.is_open(now)
+        return self.fairness is not None and now < self.fairness.contested_until
 
-    def allowance(self, priority: int, now: float) -> Allowance | None:
-        if self.contest and self.contest.is_open(now):
-            return self.contest.allowance(priority, self.replicas, now)
+    def headroom(self, priority: int, replicas: Iterable[Replica], now: float) -> Headroom | None:
+        if self.fairness and now < self.fairness.contested_until:
+            return self.fairness.headroom(priority, replicas, now)
         return None
 
-    def reorder(self, now: float) -> None:
-        """By the tenants' leads, if those or the waiting tenants may have changed."""
-        if not (self.contest and (self.contest.has_changed or self._ordered_at != self.changes)):
-            return
-        theirs = [claim for peer in self.peers.values() for claim in peer.claims]
-        delays = self.contest.set_waiting(chain(self.ranked, theirs), now)
-        if delays != self._delays and self.ranked:
-            for ticket in self.ranked:
-                ticket.delay = delays.get(ticket.share, 0.0)  # type: ignore[arg-type]
-                ticket.rank = ticket.own_rank + ticket.delay
-            self.ranked.sort(key=by_rank)
-            self.changes += 1
-        self._delays, self._ordered_at = delays, self.changes
-
-    def was_overtaken(self, ticket: Ticket) -> bool:
-        return max(self.newest_sent, self._peers_newest_sent) > ticket.since
+    def was_overtaken(self, one: Waiting) -> bool:
+        return max(self.newest_sent, self._peers_newest_sent) > one.ticket.since
 
     def at_peers(self) -> tuple[int, int]:
-        """The requests that wait there, and the cache that they need."""
+        """The requests that wait there, and the KV cache that they need."""
         peers = self.peers.values()
         return sum(peer.requests for peer in peers), sum(peer.need for peer in peers)
 
-    def rank(self, ticket: Ticket) -> None:
-        """Its claim must not change until it is unranked."""
-        ticket.delay = self._delays.get(ticket.share, 0.0) if ticket.share else 0.0
-        ticket.rank = ticket.own_rank + ticket.delay
-        insort(self.ranked, ticket, key=by_rank)
-        self.need += ticket.need
-        self.changes += 1
-        if ticket.next_block is not None:
-            self._by_next_block.setdefault(ticket.next_block, {})[ticket] = None
+    def rank(self, one: Waiting) -> None:
+        """Its entry must not change until it is unranked."""
+        one.delay = self._delays.get(one.flow, 0.0) if one.flow else 0.0
+        one.rank = one.own_rank + one.delay
+        insort(self.ranked, one, key=by_rank)
+        self.need += one.need
+        self._changes, self._untold[self] = self._changes + 1, None
+        if one.next_block is not None:
+            self._by_next_block.setdefault(one.next_block, {})[one] = None
 
-    def unrank(self, ticket: Ticket) -> Replica | None:
-        """Returns the replica that it waited for."""
-        replica, ticket.replica = ticket.replica, None
+    def unrank(self, one: Waiting) -> Replica | None:
+        """Returns the home that it had."""
+        replica, one.replica = one.replica, None
         if replica:
-            self.ranked.remove(ticket)
-            self.need -= ticket.need
-            self.changes += 1
-        block = ticket.next_block
-        if block is not None and (alike := self._by_next_block.get(block)):
-            alike.pop(ticket, None)
+            self.ranked.remove(one)
+            self.need -= one.need
+            self._changes, self._untold[self] = self._changes + 1, None
+        if (block := one.next_block) is not None and (alike := self._by_next_block.get(block)):
+            alike.pop(one, None)
             if not alike:
                 del self._by_next_block[block]
         return replica
 
-    def remove(self, ticket: Ticket) -> None:
-        self.unrank(ticket)
-        self.stale.pop(ticket, None)
-        del self.tickets[ticket]
-        if not self.tickets:
+    def remove(self, one: Waiting) -> None:
+        self.unrank(one)
+        self.stale.pop(one, None)
+        del self.waiting[one]
+        if not self.waiting:
             self.replicas.clear()
 
-    def note_begin(self, flight: Flight) -> None:
-        """It may make some that wait cheaper, such as the next turn of its conversation."""
-        if self._by_next_block:
-            for block in self._by_next_block.keys() & flight.hashes[flight.cached :]:
+    def reorder(self, now: float) -> None:
+        """Sorts again by the tenants' leads, if those or the tenants that wait have changed."""
+        if not self.fairness or self._changes <= len(self._delays) // _FLOWS_PER_CHANGE:
+            return
+        firsts: dict[Flow, float] = {}
+        for entry in chain(self.ranked, self._theirs()):
+            rank = entry.rank if entry.rank > now + LONG_AGO / 2 else now
+            if (flow := entry.flow) and rank < firsts.get(flow, inf):
+                firsts[flow] = rank
+        delays = self.fairness.set_waiting(firsts, now)
+        if delays != self._delays and self.ranked:
+            for one in self.ranked:
+                one.delay = delays.get(one.flow, 0.0) if one.flow else 0.0
+                one.rank = one.own_rank + one.delay
+            self.ranked.sort(key=by_rank)
+            self._untold[self] = None
+        self._delays, self._changes = delays, 0
+
+    def with_flows(self) -> Fairness:
+        self.fairness = self.fairness or Fairness()
+        return self.fairness
+
+    def count_begin(self, flow: Flow, lease: Lease, now: float) -> None:
+        self._changes += 1
+        self.with_flows().begin(flow, lease, now)
+
+    def count_end(self, flow: Flow, lease: Lease, reply_bytes: int, now: float) -> None:
+        self._changes += 1
+        self.with_flows().end(flow, lease, reply_bytes, now)
+
+    def rescore_after(self, lease: Lease) -> None:
+        """A request that is sent makes others cheaper, such as its conversation's next turn."""
+        if self._by_next_block and lease.replica in self.replicas:
+            for block in self._by_next_block.keys() & lease.hashes[lease.cached :]:
                 self.stale |= self._by_next_block.pop(block)
 
-    def tell(self, now: float) -> WaitingQueue:
+    def tell(self, now: float) -> QueueState:
         first = [
             WaitingRequest(
-                t.replica.url,
-                t.rank - now,
-                t.work,
-                t.need,
-                t.need_elsewhere,
-                t.stay,
-                t.lets_pass,
-                t.share,
-                t.delay,
+                one.replica.url,
+                one.rank - now,
+                one.work,
+                one.need,
+                one.need_elsewhere,
+                one.stay,
+                one.lets_pass,
+                one.flow,
+                one.delay,
             )
-            for t in self._to_tell()
-            if t.replica
+            for one in self._to_tell()
+            if one.replica
         ]
         times = self.pushed - now, self.newest_sent - now
-        return WaitingQueue(first, len(self.ranked), self.need, *times)
-
-    def _to_tell(self) -> list[Ticket]:
-        """The first, and each further tenant's first: to a peer, it would else seem to pause."""
-        told = self.ranked[:TOLD_CLAIMS]
-        if len(self._delays) > 1:
-            firsts = {one.share: one for one in reversed(self.ranked)}
-            others = [one for one in firsts.values() if one not in told]
-            told += sorted(others, key=by_rank)[:_TOLD_TENANTS]
-        return told
+        return QueueState(self.name, first, len(self.ranked), self.need, *times)
 
     def hear(
-        self, peer: str, told: WaitingQueue, replicas: Mapping[str, Replica], now: float
+        self, peer: str, told: QueueState, replicas: Mapping[str, Replica], now: float
     ) -> None:
-        claims, delays = [], {}
+        entries, delays = [], {}
         for request in told.first:
             if replica := replicas.get(request.replica):
-                claims.append(claim := Claim())
-                claim.rank = now + request.rank + (0 if replica.is_paced else FAIRNESS_SECONDS)
-                claim.replica, claim.work = replica, request.work
-                claim.need, claim.need_elsewhere = request.need, request.need_elsewhere
-                claim.stay, claim.lets_pass = request.stay, request.lets_pass
-                if share := request.share:
-                    claim.priority, claim.share = share.priority, share
-                    delays[share] = request.delay
-        if delays:
-            self.contest = self.contest or Contest()
-            for share, delay in delays.items():
-                self.contest.hear(share, delay)
-        if claims:
-            self.peers[peer] = _PeerQueue(claims, told.requests, told.need)
-            self._ordered_at = -1
+                entries.append(entry := Entry(replica=replica, work=request.work))
+                entry.rank = now + request.rank + (0 if replica.is_paced else PEER_SECONDS)
+                entry.need, entry.need_elsewhere = request.need, request.need_elsewhere
+                entry.stay, entry.lets_pass = request.stay, request.lets_pass
+                if flow := request.flow:
+                    entry.priority, entry.flow, delays[flow] = flow.priority, flow, request.delay
+        for flow, delay in delays.items():
+            self.with_flows().hear(flow, delay)
+        self.drop_peer(peer)
+        if entries:
+            self.peers[peer] = _PeerQueue(entries, told.requests, told.need)
         self._peers_pushed = max(self._peers_pushed, now + min(told.pushed, 0))
         self._peers_newest_sent = max(self._peers_newest_sent, now + told.newest_sent)
+        self.reorder(now)
 
     def drop_peer(self, peer: str) -> None:
-        if self.peers.pop(peer, None):
-            self._ordered_at = -1
+        self.peers.pop(peer, None)
+        self._changes += 1
 
+    def _theirs(self) -> list[Entry]:
+        return [entry for peer in self.peers.values() for entry in peer.entries]
 
-def first_come_claim(replica: Replica, since: float) -> Claim:
-    """For a peer that says only how long its oldest request has waited."""
-    claim = Claim()
-    claim.replica, claim.rank = replica, since + FAIRNESS_SECONDS
-    return claim
+    def _to_tell(self) -> list[Waiting]:
+        """The first requests, and each further flow's first, or a peer would take it for idle."""
+        told = self.ranked[:_TOLD_REQUESTS]
+        flows = {one.flow for one in told}
+        most = min(len(self._delays), len(flows) + _TOLD_FLOWS)
+        for one in islice(self.ranked, _TOLD_REQUESTS, None):
+            if len(flows) >= most:
+                break
+            if one.flow not in flows:
+                flows.add(one.flow)
+                told.append(one)
+        return told

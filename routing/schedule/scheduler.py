@@ -1,233 +1,239 @@
 """Decides when each request goes to an engine, and to which. The caller owns the clock.
 
-An engine's own queue is first come, first served, and a request in it cannot change its mind. So
-requests wait here, cheapest first, and each engine gets just enough prefill never to run dry.
+An engine's own queue is first come, first served, and a request in it cannot move. So requests
+wait here, the cheapest first, and each engine gets just enough prefill never to run dry.
 
-    try_now    for a new request. If it says no:
-    enqueue    and then `serve`
-    serve      after every event that may have made a gap, and at `due`
-    review     when the replicas that requests may use have changed, and then `serve`
-    tell/hear  between gateways, whenever `changes` has changed
+    ticket --try_now--> lease --release--> done
+       `--enqueue--> waiting --serve--> a lease, or refused
+
+Call `serve` after `enqueue`, after every event that may have freed a replica, and at `due`. It
+takes these steps for each queue that has requests:
+
+    score.py      gives a request its home replica and its rank
+    queue.py      keeps the order, over all gateways
+    fairness.py   delays tenants that are ahead, and keeps room for higher priorities
+    dispatch.py   sends the requests whose turn it is
+    overload.py   refuses those that would wait too long
 """
 
 from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from ..balance.obvious import obvious_choice
-from ..balance.replica import Flight, Replica
-from ..balance.router import Router
-from ..protocol.peer_messages import Share, Waiting
+from ..balance.replica import Lease, Replica
+from ..balance.router import Router, Weighing
+from ..protocol.peer_messages import Began, Ended, Flow, PeerMessage, QueueState
 from ..protocol.table import Limits
-from .contest import Contest
-from .deal import Deal
-from .dispatch import Dispatcher, Eligible, weighs_waiting
-from .offer import Offer, shortlist
-from .opening import Opening
+from .dispatch import Cycle
 from .overload import Overload
-from .queue import Queue, first_come_claim
-from .ticket import Cause, Claim, Decisions, Reason, Refused, Ticket
+from .queue import Queue, Waiting
+from .score import Capacity, Score, is_paced, pick, shortlist
+from .ticket import Cause, Reason, Ticket
 
 
 class Scheduler:
     def __init__(
         self,
         router: Router,
-        eligible: Eligible,
+        eligible: Callable[[Any, bool], Sequence[Replica]],
         is_starting: Callable[[Any], bool] = lambda ticket: False,
     ) -> None:
-        """`is_starting` says whether a ticket that has no eligible replica is to wait for one."""
+        """`eligible` gets a ticket, and whether it has been held for its model's start.
+
+        `is_starting` says whether a ticket that has no eligible replica is to be held so.
+        """
         self.limits = Limits()
         self.queues: dict[str, Queue] = {}
+        self.untold: dict[Queue, None] = {}  # These have news for the peers.
         self.due = inf
         self._router, self._eligible, self._is_starting = router, eligible, is_starting
-        self._dispatcher = Dispatcher(router, eligible)
-        self._busy: dict[Queue, Overload] = {}  # those that have tickets
-        # Peers of an older version. They hold nothing back, and would take every gap that we left.
-        self._first_come_peers: dict[str, list[Claim]] = {}
-        self._decisions = Decisions()
-        router.accounts = lambda share, now: self._contest(share.queue, now)
+        # The queues in which requests wait, here and at peers. An idle model costs nothing.
+        self._busy: dict[Queue, Overload] = {}
+        self._busy_at_peers: set[Queue] = set()
+        self._done: list[Waiting] = []
 
-    @property
-    def changes(self) -> int:
-        return sum(queue.changes for queue in self.queues.values())
-
-    def try_now(self, ticket: Ticket, now: float) -> bool:
+    def try_now(self, ticket: Ticket, now: float) -> Lease | None:
         """Sends it, if nobody waits and its best replica can take it."""
-        queue, old_peers = self.queues.get(ticket.queue), self._first_come_peers
-        if (queue and (queue.tickets or queue.peers)) or (old_peers and any(old_peers.values())):
-            return False
-        replicas, prompt, may_pace = self._eligible(ticket), ticket.prompt, self._may_pace(ticket)
+        queue = self.queues.get(ticket.queue)
+        if queue and (queue.waiting or queue.peers):
+            return None
+        replicas, prompt = self._eligible(ticket, ticket.was_held), ticket.prompt
         # One that may wait for its best replica is weighed against the full ones too.
-        choice = replicas if may_pace else [one for one in replicas if one.has_room(prompt)]
-        if not choice:
-            return False
-        matches, chosen = [replica.index.match(prompt) for replica in choice], None
-        if may_pace and not (ticket.surcharge or ticket.is_explained):
-            chosen = obvious_choice(self._router, prompt, choice, matches, now)
-        if chosen is None:
-            weighing = self._router.weigh(prompt, choice, now, matches)
-            chosen, ticket.weighed = self._dispatcher.choose(ticket, weighing), weighing.candidates
-        best = choice[chosen]
-        if may_pace and not (best.has_room(prompt) and best.wants_prefill(now)):
-            return False
-        contest = queue.contest if queue else None
-        is_shared = ticket.priority or (
-            not contest.ignores(best, now) if contest else ticket.tenant
-        )
-        if is_shared and not self._allows(ticket, best, replicas, now):
-            return False
-        self._dispatcher.send(ticket, best, matches[chosen], now)
-        return True
+        paced = is_paced(ticket)
+        if not (choice := replicas if paced else [one for one in replicas if one.has_room(prompt)]):
+            return None
+        weighing = self._router.weigh(prompt, choice, now)
+        best = choice[chosen := pick(ticket, weighing)]
+        if paced and not (best.has_room(prompt) and best.wants_prefill(now)):
+            return None
+        flow = self._flow_of(ticket, queue, now)
+        headroom = flow and self.queues[flow.queue].headroom(flow.priority, replicas, now)
+        if headroom and not (
+            headroom.places(best) > 0 and best.fits(prompt, headroom.free_bytes(best))
+        ):
+            return None
+        return self._send(ticket, flow, weighing, chosen, now)
 
-    def enqueue(self, ticket: Ticket, now: float) -> None:
-        queue = self._queue(ticket.queue, now)
-        if ticket.tenant or ticket.priority or queue.contest:
-            self._enter_contest(ticket, now).stir(now)
+    def enqueue(self, ticket: Ticket, now: float) -> Waiting:
+        queue, deadline = self._queue(ticket.queue, now), now + self.limits.queue_seconds
+        one = Waiting(ticket, now, deadline, ticket.was_held, priority=ticket.priority)
+        one.flow, queue.waiting[one] = self._flow_of(ticket, queue, now), None
         if queue not in self._busy:
             self._busy[queue] = Overload(queue, self.limits, now)
-            self._router.on_begin = self._note_begin
-        ticket.queued_at, ticket.deadline = now, now + self.limits.queue_seconds
-        ticket.own_rank = ticket.blocked_since = inf
-        ticket.is_overdue, ticket.work = False, 0
-        queue.tickets[ticket] = None
-        self._busy[queue].newcomers.append(ticket)
-        self._book(queue, ticket, now)
+        self._busy[queue].newcomers.append(one)
+        self._score(queue, one, now)
+        return one
 
-    def cancel(self, ticket: Ticket) -> None:
-        if (queue := self.queues.get(ticket.queue)) and ticket in queue.tickets:
-            queue.remove(ticket)
+    def cancel(self, one: Waiting) -> None:
+        if one in (queue := self.queues[one.ticket.queue]).waiting:
+            queue.remove(one)
 
-    def serve(self, now: float) -> Decisions:
+    def release(self, lease: Lease, reply_bytes: int, now: float) -> None:
+        """A reply of no bytes means that the request failed or was given up."""
+        self._router.release(lease, reply_bytes, now, is_awaited=bool(self._busy_at_peers))
+        self._note_end(lease, reply_bytes, now)
+
+    def serve(self, now: float) -> list[Waiting]:
+        """Returns those that have left their queue."""
         self.due = inf
         for queue, overload in list(self._busy.items()):
             overload.limits = self.limits
-            self._serve(queue, overload, now)
-            if queue.tickets:
+            if queue.stale:  # One is enough for a turn, since each costs as much as a decision.
+                self._score(queue, next(iter(queue.stale)), now)
+            overload.push_overdue(now)
+            queue.reorder(now)
+            self._dispatch(queue, queue.pushed_anywhere(now), now)
+            if excess := overload.push_excess(now):
+                self._dispatch(queue, excess, now)
+            self._done += overload.refusals(now)
+            queue.reorder(now)
+            if queue.waiting:
                 self.due = min(self.due, now if queue.stale else overload.due)
             else:
                 del self._busy[queue]
-        if not self._busy:
-            self.due, self._router.on_begin = inf, None
-        decisions, self._decisions = self._decisions, Decisions()
-        return decisions
+        done, self._done, self.due = self._done, [], self.due if self._busy else inf
+        return done
 
     def review(self) -> None:
+        """Call this when the replicas that requests may use have changed, and then `serve`."""
         for queue in self._busy:
-            before, queue.replicas = queue.replicas, {}
-            seen = None
-            for ticket in queue.tickets:
-                replicas = self._eligible(ticket)
-                if replicas is not seen:
-                    seen = replicas
-                    queue.replicas |= dict.fromkeys(replicas)
-                if ticket.replica not in replicas:
-                    queue.unrank(ticket)
-                    queue.stale[ticket] = None
+            before, queue.replicas, seen = queue.replicas, {}, None
+            for one in queue.waiting:
+                if (replicas := self._eligible_for(one)) is not seen:
+                    queue.replicas |= dict.fromkeys(seen := replicas)
+                if one.replica not in replicas:
+                    queue.unrank(one)
+                    queue.stale[one] = None
             if queue.replicas.keys() - before.keys():
-                queue.stale |= queue.tickets
+                queue.stale |= queue.waiting
 
     def discount(self, seconds: float, now: float) -> None:
         """The caller was paused for so long. That is no wait for room, and no measure of it."""
         for queue in self._busy:
             self._busy[queue] = Overload(queue, self.limits, now)
-            for ticket in queue.tickets:
-                if ticket.queued_at < now - seconds:
-                    ticket.queued_at += seconds
-                    ticket.deadline += seconds
+            for one in queue.waiting:
+                if one.queued_at < now - seconds:
+                    one.queued_at += seconds
+                    one.deadline += seconds
 
-    def tell(self, now: float) -> Waiting:
-        seconds: dict[str, float] = {}
-        for queue in self._busy if self._first_come_peers else ():
-            if oldest := next(iter(queue.tickets), None):
-                seconds |= {one.url: now - oldest.since for one in self._eligible(oldest)}
-        told = {name: queue.tell(now) for name, queue in self.queues.items() if queue.changes}
-        return Waiting(seconds, told)
+    def news(self, now: float) -> list[PeerMessage]:
+        """For all peers. Call this soon after `untold` has an entry."""
+        states: list[PeerMessage] = [queue.tell(now) for queue in self.untold]
+        self.untold.clear()
+        return states
 
-    def hear(self, peer: str, message: Waiting, now: float) -> None:
-        self.drop_peer(peer)
-        replicas = self._router.replicas
-        if message.queues is None:
-            self._first_come_peers[peer] = [
-                first_come_claim(replicas[url], now - seconds)
-                for url, seconds in message.seconds.items()
-                if url in replicas
-            ]
-        for name, told in (message.queues or {}).items():
-            self._queue(name, now).hear(peer, told, replicas, now)
-        for queue in self.queues.values():
-            queue.reorder(now)
+    def greeting(self, now: float) -> list[PeerMessage]:
+        """What runs and what waits here, for a peer that has just linked."""
+        return [*self._router.running(now), *[queue.tell(now) for queue in self._busy]]
 
-    def drop_peer(self, peer: str) -> None:
-        self._first_come_peers.pop(peer, None)
-        for queue in self.queues.values():
+    def hear(self, peer: str, message: PeerMessage, now: float) -> None:
+        if type(message) is QueueState:
+            queue = self._queue(message.queue, now)
+            queue.hear(peer, message, self._router.replicas, now)
+            (self._busy_at_peers.add if queue.peers else self._busy_at_peers.discard)(queue)
+        elif lease := self._router.hear(peer, message, now):
+            if type(message) is Began:
+                self._note_begin(lease, now)
+            elif type(message) is Ended:
+                self._note_end(lease, message.reply_bytes, now)
+
+    def drop_peer(self, peer: str, now: float) -> None:
+        for lease in self._router.drop_peer(peer, now):
+            self._note_end(lease, 0, now)
+        for queue in self._busy_at_peers:
             queue.drop_peer(peer)
+        self._busy_at_peers = {queue for queue in self._busy_at_peers if queue.peers}
 
     def _queue(self, name: str, now: float) -> Queue:
         if name not in self.queues:
-            self.queues[name] = Queue(now)
+            self.queues[name] = Queue(name, self.untold, now)
         return self.queues[name]
 
-    def _contest(self, name: str, now: float) -> Contest:
-        queue = self.queues.get(name) or self._queue(name, now)
-        queue.contest = contest = queue.contest or Contest()
-        return contest
+    def _eligible_for(self, one: Waiting) -> Sequence[Replica]:
+        return self._eligible(one.ticket, one.was_held)
 
-    def _enter_contest(self, ticket: Ticket, now: float) -> Contest:
-        contest = self._contest(ticket.queue, now)
-        ticket.share = Share(ticket.queue, ticket.tenant, int(ticket.priority), ticket.weight)
-        contest.note_demand(ticket.share, now)
-        return contest
+    def _flow_of(self, ticket: Ticket, queue: Queue | None, now: float) -> Flow | None:
+        if not (ticket.tenant or ticket.priority or (queue and queue.fairness)):
+            return None
+        flow = Flow(ticket.queue, ticket.tenant, int(ticket.priority), ticket.weight)
+        (queue or self._queue(ticket.queue, now)).with_flows().note_demand(flow, now)
+        return flow
 
-    def _allows(
-        self, ticket: Ticket, replica: Replica, replicas: Sequence[Replica], now: float
-    ) -> bool:
-        contest = self._enter_contest(ticket, now)
-        if contest.is_calm(replica, now):
-            ticket.share = None  # it takes nothing from anybody, so its work is not counted
-        if not (ticket.share and contest.is_open(now)):
-            return True
-        allowance = contest.allowance(ticket.priority, replicas, now)
-        room = replica.free_bytes - allowance.kept_bytes(replica)
-        return allowance.places(replica) > 0 and replica.fits(ticket.prompt, room)
-
-    def _may_pace(self, ticket: Ticket) -> bool:
-        return weighs_waiting(ticket) and not self._first_come_peers
-
-    def _serve(self, queue: Queue, overload: Overload, now: float) -> None:
-        if queue.stale:  # one at a time, as each costs as much as a decision
-            self._book(queue, next(iter(queue.stale)), now)
-        overload.push_overdue(now)
-        queue.reorder(now)
-        self._deal(queue, queue.pushed_anywhere(now), now)
-        if excess := overload.push_excess(now):
-            self._deal(queue, excess, now)
-        self._decisions.refused += overload.refusals(now)
-        queue.reorder(now)
-
-    def _deal(self, queue: Queue, pushed: tuple[int, float], now: float) -> None:
-        if queue.ranked:
-            deal = Deal(self._dispatcher, queue, self._may_pace(queue.ranked[0]), now)
-            more = [claim for claims in self._first_come_peers.values() for claim in claims]
-            self._decisions.granted += deal.run(more, pushed)
-            self.due = min(self.due, deal.due)
-
-    def _book(self, queue: Queue, ticket: Ticket, now: float) -> None:
-        queue.stale.pop(ticket, None)
-        if replicas := self._eligible(ticket):
+    def _score(self, queue: Queue, one: Waiting, now: float) -> None:
+        queue.stale.pop(one, None)
+        if replicas := self._eligible_for(one):
             queue.replicas |= dict.fromkeys(replicas)
-            may_pace, allowance = self._may_pace(ticket), queue.allowance(ticket.priority, now)
-            likely = shortlist(ticket, replicas, now)
-            openings = [Opening(one, may_pace, now, allowance) for one in likely]
-            Offer(self._router, ticket, openings, False, now).book(queue)
-        elif self._is_starting(ticket):
-            queue.unrank(ticket)
-            ticket.was_held, ticket.cause = True, Cause.START
+            paced, headroom = (
+                is_paced(one.ticket),
+                queue.headroom(one.priority, queue.replicas, now),
+            )
+            likely = shortlist(one.ticket, replicas, now)
+            capacities = [Capacity(replica, paced, headroom, now) for replica in likely]
+            Score(self._router, one, capacities, False, now).enter(queue)
+        elif self._is_starting(one.ticket):
+            queue.unrank(one)
+            one.was_held, one.cause = True, Cause.START
         else:
-            queue.remove(ticket)
-            self._decisions.refused.append(Refused(ticket, Reason.NO_REPLICA))
+            queue.remove(one)
+            one.refused = Reason.NO_REPLICA
+            self._done.append(one)
 
-    def _note_begin(self, flight: Flight) -> None:
+    def _dispatch(self, queue: Queue, pushed: tuple[int, float], now: float) -> None:
+        if not queue.ranked:
+            return
+        cycle, sent = Cycle(queue, self._router, self._eligible_for, now), []
+        for score in cycle.run(pushed):
+            one, capacities = score.waiting, score.capacities
+            weighing, chosen = score.weighing, score.chosen
+            if not is_paced(one.ticket):
+                capacities = [c for c, fits in zip(capacities, score.fits, strict=True) if fits]
+                replicas = [capacity.replica for capacity in capacities]
+                weighing = self._router.weigh(one.ticket.prompt, replicas, now)
+                chosen = pick(one.ticket, weighing)
+            one.lease = self._send(one.ticket, one.flow, weighing, chosen, now)
+            capacities[chosen].read(now)
+            sent.append(one)
+        for one in sent:
+            queue.remove(one)
+            queue.newest_sent = max(queue.newest_sent, one.ticket.since)
+        self._done += sent
+        self.due = min(self.due, cycle.due)
+
+    def _send(
+        self, ticket: Ticket, flow: Flow | None, weighing: Weighing, chosen: int, now: float
+    ) -> Lease:
+        replica, blocks = weighing.replicas[chosen], weighing.cached_blocks[chosen]
+        lease = self._router.begin(ticket.prompt, ticket.streamed, replica, blocks, now, flow)
+        lease.candidates = weighing.candidates
+        self._note_begin(lease, now)
+        return lease
+
+    def _note_begin(self, lease: Lease, now: float) -> None:
         for queue in self._busy:
-            if flight.replica in queue.replicas:
-                queue.note_begin(flight)
+            queue.rescore_after(lease)
+        if flow := lease.flow:
+            self._queue(flow.queue, now).count_begin(flow, lease, now)
+
+    def _note_end(self, lease: Lease, reply_bytes: int, now: float) -> None:
+        if flow := lease.flow:
+            self.queues[flow.queue].count_end(flow, lease, reply_bytes, now)

@@ -20,8 +20,8 @@ from warmgate.engine.control.ray_api import CallFailed
 from warmgate.engine.control.real_ray import RealRay
 from warmgate.engine.control.run import Run, RunFailed
 from warmgate.engine.control.survey import survey
-from warmgate.engine.decisions.cluster import Part
-from warmgate.engine.decisions.model_facts import Inspection
+from warmgate.engine.decisions.models.facts import Inspection
+from warmgate.engine.decisions.placing.cluster import Part
 from warmgate.engine.node.state_actor import StateActor
 
 LOSE_THE_WORKER = "Lose the worker now."

@@ -25,7 +25,7 @@ USAGES = (
 LOAD = """
 import json, pathlib, sys, msgspec
 from warmgate.engine.config.config_file import load_config
-from warmgate.engine.decisions.cluster import load_cluster
+from warmgate.engine.decisions.placing.cluster import load_cluster
 
 def load(path):
     if path.parent.name == "clusters":

@@ -5,7 +5,7 @@ import pytest
 from tests.support.controlled import Controlled, model
 from tests.support.fake_ray import FakeRay
 from tests.support.virtual_time import in_virtual_time, now
-from warmgate.engine.control.lease import Lease
+from warmgate.engine.control.leadership import Leadership
 from warmgate.engine.control.states import CannotWork
 from warmgate.engine.control.take_down import take_down
 
@@ -117,7 +117,7 @@ async def test_a_new_controller_adopts_what_runs_and_finishes_a_roll():
 async def test_a_second_controller_is_refused_and_down_leaves_nothing():
     world = await Controlled(1).serve(model())
     with pytest.raises(CannotWork, match="Another controller"):
-        await Lease(FakeRay(world.cluster), is_needed=True).take()
+        await Leadership(FakeRay(world.cluster), is_needed=True).take()
     world.kill()
     assert await take_down(ray := FakeRay(world.cluster), from_outside=True) == 1
     assert not (await ray.named_actors() or world.cluster.engines() or world.cluster.notes)

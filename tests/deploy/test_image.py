@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from tests.support.gateways import CHAT, chat
 from tests.support.processes import http
 from tests.support.waiting import free_port, require_program, wait_for
-from warmgate.engine.decisions.vllm_versions import GPU_VERSION
+from warmgate.engine.decisions.vllm.versions import GPU_VERSION
 
 ROOT = Path(__file__).parents[2]
 # Runs warmgate as if the modules named in its first argument were not installed.

@@ -4,10 +4,10 @@ import pytest
 
 from warmgate.engine.config.spec import ModelSpec
 from warmgate.engine.decisions.changes import changes
-from warmgate.engine.decisions.cluster import Node, NodeState
-from warmgate.engine.decisions.demand import demand_of
-from warmgate.engine.decisions.model_facts import ModelFacts
-from warmgate.engine.decisions.placement import place
+from warmgate.engine.decisions.models.facts import ModelFacts
+from warmgate.engine.decisions.placing.cluster import Node, NodeState
+from warmgate.engine.decisions.placing.demand import demand_of
+from warmgate.engine.decisions.placing.placement import place
 
 ROLLS, STAYS = ("roll", True), ("none", False)
 

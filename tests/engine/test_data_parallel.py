@@ -4,8 +4,8 @@ import pytest
 
 from warmgate.engine.config.engine_args import parse_flags
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.cluster import Node, NodeState
-from warmgate.engine.decisions.model_facts import GIB, Inspection, ModelFacts
+from warmgate.engine.decisions.models.facts import GIB, Inspection, ModelFacts
+from warmgate.engine.decisions.placing.cluster import Node, NodeState
 from warmgate.engine.decisions.plan import make_plan
 from warmgate.engine.node.preview import planned_commands
 

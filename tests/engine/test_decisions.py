@@ -6,9 +6,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from warmgate.engine.config.spec import ModelSpec, Scaling
-from warmgate.engine.decisions.health import BUSY_SECONDS, SLOW_SECONDS, Verdict, Vitals, judge
-from warmgate.engine.decisions.rollout import Member, Step, decide
-from warmgate.engine.decisions.scaling import Load, Scaler
+from warmgate.engine.decisions.fleet.health import (
+    BUSY_SECONDS,
+    SLOW_SECONDS,
+    Verdict,
+    Vitals,
+    judge,
+)
+from warmgate.engine.decisions.fleet.rollout import Member, Step, decide
+from warmgate.engine.decisions.fleet.scaling import Load, Scaler
 
 
 @given(st.integers(1, 5), st.integers(0, 5), st.integers(0, 2), st.randoms(use_true_random=False))

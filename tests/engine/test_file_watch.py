@@ -28,8 +28,7 @@ async def watched(tmp_path, monkeypatch):
     (path := tmp_path / "warmgate.yaml").symlink_to("..data/warmgate.yaml")
     watch = file_watch.FileWatch(load_config(path), path, load_config)
     watch.publish, watch.reloads = publish, []
-    watch.on_reload = watch.reloads.append
-    task = asyncio.create_task(watch.follow())
+    task = asyncio.create_task(watch.follow(watch.reloads.append))
     await until(lambda: watch.reloads)
     yield watch
     task.cancel()
@@ -72,4 +71,4 @@ async def test_when_asked_it_does_not_wait(watched, monkeypatch):
     watched.publish(TWO.replace("2", "3"))
     watched.ask()
     await until(lambda: watched.config.models[1].replicas == 3)
-    assert watched.reloads == [False, True]
+    await until(lambda: watched.reloads == [False, True])

@@ -8,8 +8,8 @@ import pytest
 from tests.support.gpu_node import gpu_vllm, nvidia_smi, program
 from warmgate.engine.config.spec import ModelSpec
 from warmgate.engine.control.model_files import ModelFiles
-from warmgate.engine.decisions.model_facts import Inspection, facts_from_config
-from warmgate.engine.decisions.remedies import NEIGHBOUR_LEFT, find_remedy
+from warmgate.engine.decisions.models.facts import Inspection, facts_from_config
+from warmgate.engine.decisions.vllm.remedies import NEIGHBOUR_LEFT, find_remedy
 from warmgate.engine.node import machine
 from warmgate.engine.node.find_vllm import find_vllm, package_folders
 from warmgate.engine.node.last_lines import telling_lines

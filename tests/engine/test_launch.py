@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from warmgate.engine.config.engine_args import parse_flags
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
+from warmgate.engine.decisions.models.facts import Inspection, ModelFacts
 from warmgate.engine.node.find_vllm import Vllm, find_vllm
 from warmgate.engine.node.last_lines import last_lines
 from warmgate.engine.node.launch import Launch, Site, command, environment

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from warmgate.engine.config.spec import ModelSpec, Scaling
-from warmgate.engine.decisions.cluster import WHOLE, Node, NodeState, units
-from warmgate.engine.decisions.demand import demand_of
-from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
-from warmgate.engine.decisions.placement import place
+from warmgate.engine.decisions.models.facts import Inspection, ModelFacts
+from warmgate.engine.decisions.placing.cluster import WHOLE, Node, NodeState, units
+from warmgate.engine.decisions.placing.demand import demand_of
+from warmgate.engine.decisions.placing.placement import place
 from warmgate.engine.decisions.plan import make_plan
 from warmgate.engine.node.preview import planned_commands
 
@@ -149,19 +149,19 @@ def test_what_the_models_own_config_rules_out(cluster, model, words):
     assert all(word in problem for word in words), problem
 
 
-def follow(cure, cluster, models):
+def follow(fix, cluster, models):
     """Reads the advice as a user would."""
-    named = [models[int(number)] for number in re.findall(r"\bm(\d)\b", cure)]
-    if found := re.match(r"lower `replicas` by (\d+)", cure):
+    named = [models[int(number)] for number in re.findall(r"\bm(\d)\b", fix)]
+    if found := re.match(r"lower `replicas` by (\d+)", fix):
         named[0]["replicas"] -= int(found[1])
-    elif found := re.match(r"add (a|\d+) nodes?,? (?:each )?with (.*), or (?:free|set)", cure):
+    elif found := re.match(r"add (a|\d+) nodes?,? (?:each )?with (.*), or (?:free|set)", fix):
         gpus, cpus, memory = (re.search(rf"(\d+) {w}", found[2]) for w in ("GPU", "CPU", "GiB"))
         for _ in range(1 if found[1] == "a" else int(found[1])):
             sizes = [int(size[1]) if size else 0 for size in (cpus, gpus, memory)]
             cluster.append(NodeState.empty(Node(f"n{len(cluster)}", *sizes)))
     else:
-        settings = re.findall(r"`(\w+)(?:` to |: )(\d+(?:\.\d+)?)", cure)
-        assert settings and named, cure
+        settings = re.findall(r"`(\w+)(?:` to |: )(\d+(?:\.\d+)?)", fix)
+        assert settings and named, fix
         for model, (key, value) in itertools.product(named, settings):
             model[key] = float(value) if "." in value else int(value)
 
@@ -187,8 +187,8 @@ def test_following_all_advice_makes_it_fit(gpus, models, parameters):
     cluster, facts = nodes(*gpus, gpu_memory_gib=24), ModelFacts(parameters=parameters)
     problems = plan(cluster, *models, facts=facts).problems
     advice = [problem.split("To make it fit, ")[1] for problem in problems]
-    for cure in [c for c in advice if c.startswith("add")] + [*{c for c in advice if c[0] != "a"}]:
-        follow(cure, cluster, models)
+    for fix in [c for c in advice if c.startswith("add")] + [*{c for c in advice if c[0] != "a"}]:
+        follow(fix, cluster, models)
     assert plan(cluster, *models, facts=facts).fits, problems
 
 

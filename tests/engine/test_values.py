@@ -8,7 +8,7 @@ import pytest
 from warmgate.engine.config.config_file import load_config
 from warmgate.engine.config.errors import FileError
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.cluster import load_cluster
+from warmgate.engine.decisions.placing.cluster import load_cluster
 
 MODEL = "models:\n  - source: a/b\n"
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.controlled import Controlled, model
 from tests.support.virtual_time import in_virtual_time
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.vllm_versions import (
+from warmgate.engine.decisions.vllm.versions import (
     CPU_VERSION,
     GPU_VERSION,
     untested_warning,

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from warmgate.engine.config.spec import ModelSpec
-from warmgate.engine.decisions.cluster import Node, NodeState
-from warmgate.engine.decisions.model_facts import GIB, Inspection, ModelFacts, facts_from_config
+from warmgate.engine.decisions.models.facts import GIB, Inspection, ModelFacts, facts_from_config
+from warmgate.engine.decisions.placing.cluster import Node, NodeState
 from warmgate.engine.decisions.plan import make_plan
 from warmgate.engine.node import hub
 from warmgate.engine.node.preview import planned_commands

@@ -213,7 +213,7 @@ async def test_requests_wait_here_for_a_busy_engine_and_the_cheapest_goes_first(
 
 def known_to(gateway):
     queue = gateway.inner.queues.scheduler.queues.get("m")
-    return len(queue.tickets) + queue.at_peers()[0] if queue else 0
+    return len(queue.waiting) + queue.at_peers()[0] if queue else 0
 
 
 async def test_a_request_that_is_only_held_back_is_sent_on_at_the_limit(rig):

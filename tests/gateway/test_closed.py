@@ -16,7 +16,7 @@ from tests.support.upstreams import STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.engine.config.file_watch import Poller
 from warmgate.gateway.routes import FORWARDED
-from warmgate.gateway.server.keys import Keys, KeysError
+from warmgate.gateway.tenants.keys import Keys, KeysError
 from warmgate.gateway.upstream.pool import tls_context
 
 KEYS = {"WARMGATE_API_KEYS": "key-one, key-two"}

@@ -13,8 +13,8 @@ from tests.support.sick import FIRST, STILL
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.routing import health
+from warmgate.routing.poison import BAN_SECONDS, HEAVY, LIGHT, Crash, Suspects
 from warmgate.routing.protocol.table import ModelEntry
-from warmgate.routing.strikes import BAN_SECONDS, HEAVY, LIGHT, Strike, Strikes
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ async def test_a_body_that_kills_two_engines_is_refused_by_every_gateway(rig):
     first, second = await rig.peers(2, *engines)
     die_of_poison(engines)
     assert (await first.post(chat("poison"))).error["code"] == "request_kills_engines"
-    await until(lambda: any(len(s) == 2 for s in second.inner.router.strikes.by_body.values()))
+    await until(lambda: any(len(s) == 2 for s in second.inner.router.suspects.by_body.values()))
     assert (await second.post(chat("poison"))).status == 422
     assert (await second.post(chat("wholesome"))).ok and deaths(engines) == 2
     client = first.sdk().with_options(max_retries=5)
@@ -90,7 +90,7 @@ async def test_a_node_whose_engines_end_one_by_one_gets_no_request_banned(rig):
 async def test_two_broken_connections_to_a_living_engine_get_no_request_banned(
     gateway, engine, monkeypatch
 ):
-    for module in ("routing.strikes", "gateway.upstream.endpoint"):
+    for module in ("routing.poison", "gateway.upstream.endpoint"):
         monkeypatch.setattr(f"warmgate.{module}.SAME_DEATH_SECONDS", 0)
     working = engine.answer
 
@@ -116,17 +116,17 @@ async def test_engines_that_are_told_to_end_get_no_request_banned(rig):
     assert (await gateway.post()).ok and all(engine.seen for engine in engines)
 
 
-def test_strikes_count_once_per_death_and_expire():
-    strikes = Strikes()
+def test_crashes_count_once_per_death_and_expire():
+    suspects = Suspects()
     for _ in range(20):
-        strikes.add(1, Strike("a", HEAVY, 0.0))
-    assert strikes.is_suspect(1, 1.0) and not strikes.is_banned(1, 1.0)
-    strikes.add(1, Strike("a", LIGHT, 30.0))
-    assert not strikes.is_banned(1, 31.0)
-    strikes.add(1, Strike("b", LIGHT, 30.0))
-    assert strikes.is_banned(1, 29 + BAN_SECONDS) and not strikes.is_banned(1, 31 + BAN_SECONDS)
-    strikes.expire(31 + BAN_SECONDS)
-    assert not strikes.by_body
+        suspects.add(1, Crash("a", HEAVY, 0.0))
+    assert suspects.is_suspect(1, 1.0) and not suspects.is_banned(1, 1.0)
+    suspects.add(1, Crash("a", LIGHT, 30.0))
+    assert not suspects.is_banned(1, 31.0)
+    suspects.add(1, Crash("b", LIGHT, 30.0))
+    assert suspects.is_banned(1, 29 + BAN_SECONDS) and not suspects.is_banned(1, 31 + BAN_SECONDS)
+    suspects.expire(31 + BAN_SECONDS)
+    assert not suspects.by_body
 
 
 @pytest.mark.parametrize(

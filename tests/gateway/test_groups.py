@@ -32,8 +32,8 @@ async def test_a_request_goes_on_in_another_group(rig):
     assert sum(len(engine.seen) for engine in doomed) == 1
 
 
-async def test_a_groups_death_is_one_strike_against_a_body(rig):
+async def test_a_groups_death_is_one_crash_against_a_body(rig):
     gateway, engines = await grouped(rig, *"aaa")
     die_at_a_request(engines)
     assert (await gateway.post(chat())).status != 422
-    assert [len(strikes) for strikes in gateway.inner.router.strikes.by_body.values()] == [1]
+    assert [len(suspects) for suspects in gateway.inner.router.suspects.by_body.values()] == [1]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.waiting import until
 from warmgate.engine.config.file_watch import Poller
-from warmgate.gateway.server.keys import Keys, KeysError
+from warmgate.gateway.tenants.keys import Keys, KeysError
 from warmgate.routing.protocol.secrets import split_secrets
 
 

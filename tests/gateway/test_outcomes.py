@@ -16,8 +16,9 @@ from tests.support.gateways import chat
 from tests.support.sick import FIRST, OWN, STILL, always, fleet, stream
 from tests.support.upstreams import DONE, event, whole
 from tests.support.waiting import until
-from warmgate.gateway.request import attempt, decide
+from warmgate.gateway.request import decide
 from warmgate.gateway.routes import FORWARDED
+from warmgate.gateway.upstream import call
 
 UNFRAMED = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n"
 
@@ -132,7 +133,7 @@ async def test_each_end_without_an_answer(
     request = gateway.later(chat(stream=streamed), api.path)
     [seen] = await until(lambda: engine.seen)
     if end == "our bug":
-        monkeypatch.delattr(decide, "retry")
+        monkeypatch.delattr(decide, "outcome")
     if end == "client leaves":
         request.cancel()
     elif end == "its own 500":
@@ -232,7 +233,7 @@ async def test_a_replicas_failures_outlive_it_for_a_while(gateway, engine):
 
 
 async def test_a_kept_connection_that_closes_late_was_not_stale(gateway, engine, monkeypatch):
-    monkeypatch.setattr(attempt, "STALE_SECONDS", 0)
+    monkeypatch.setattr(call, "STALE_SECONDS", 0)
     await gateway.post()
 
     @engine.answers
@@ -243,7 +244,7 @@ async def test_a_kept_connection_that_closes_late_was_not_stale(gateway, engine,
     assert not await gateway.metric("retries_total", reason="stale_connection")
 
 
-async def test_a_body_that_a_dead_engine_never_had_gets_no_strike(rig, monkeypatch):
+async def test_a_body_that_a_dead_engine_never_had_is_not_blamed(rig, monkeypatch):
     dead, good = await rig.upstream(), await rig.upstream()
     gateway = await rig.gateway(dead, good, policy=FIRST)
     await gateway.post()
@@ -259,7 +260,7 @@ async def test_a_body_that_a_dead_engine_never_had_gets_no_strike(rig, monkeypat
 
     monkeypatch.setattr(pool, "take", die_as_it_is_taken)
     assert (await gateway.post()).headers["x-warmgate-replica"] == good.id
-    assert not gateway.inner.router.strikes.by_body
+    assert not gateway.inner.router.suspects.by_body
 
 
 @pytest.mark.parametrize("api", APIS.values(), ids=APIS)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.wire import read_answer
 from warmgate.gateway.errors import Refusal
-from warmgate.gateway.request.summary import Reading, parse_json, summarize
+from warmgate.gateway.request.summary import ReadOptions, parse_json, summarize
 from warmgate.gateway.routes import FORWARDED
 from warmgate.gateway.stream import events
 from warmgate.gateway.stream.events import EventSplitter
-from warmgate.routing.balance.engine_metrics import read_metrics
+from warmgate.routing.balance.vllm_metrics import read_metrics
 
 STREAM = event("é😀") + b"event: a\r\ndata: b\r\n\r\n: c\r\r" + DONE
 KEYS = "model messages role content type text prompt input tools system cache_salt stream".split()
@@ -103,7 +103,7 @@ def test_an_endless_event_is_not_held_for_ever(monkeypatch):
 @given(st.dictionaries(WORDS, JSON), st.sampled_from(list(FORWARDED.values())))
 def test_any_json_gives_a_summary_or_a_4xx(document, route):
     try:
-        prompt = summarize(route, json.dumps(document).encode(), Reading(b"", 0, 128)).prompt
+        prompt = summarize(route, json.dumps(document).encode(), ReadOptions(b"", 0, 128)).prompt
     except Refusal as refusal:
         assert refusal.status == 400
     else:

@@ -13,7 +13,7 @@ from tests.support.gateways import CHAT, TOKEN, chat
 from tests.support.tenants import as_, set_tenants, tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import until
-from warmgate.gateway.cluster.quotas import ROUND_SECONDS
+from warmgate.gateway.tenants.quotas import ROUND_SECONDS
 
 A = as_("a")
 USAGE = b'{"usage":{"prompt_tokens":40,"completion_tokens":20}}'
@@ -70,7 +70,7 @@ async def test_a_changed_limit_keeps_what_was_used(rig, engine):
 
 async def test_the_stored_day_counts_and_is_not_tried_again(rig, engine):
     gateway = await rig.gateway(engine, tenants=limited(tokens_per_day=100))
-    gateway.inner.ledger.on_read = lambda *_: None  # or the real store would say otherwise
+    gateway.inner.ledger._on_read = lambda *_: None  # or the real store would say otherwise
     gateway.inner.quotas.hear_day("2020-01-01", {"a": 100})
     assert await statuses(gateway) == [200]
     gateway.inner.quotas.hear_day(today(), {"a": 100})

@@ -31,7 +31,7 @@ from warmgate.gateway.stream.resume.seam import Seam
 from warmgate.gateway.stream.resume.shapes import CannotResume
 from warmgate.gateway.stream.writer import Writer
 from warmgate.gateway.upstream.connection import UpstreamConnection
-from warmgate.routing.retry import End
+from warmgate.routing.outcome import End
 
 pytestmark = pytest.mark.slow
 SECOND_CUTS = 200 if os.environ.get("TEST_THOROUGH") else 4

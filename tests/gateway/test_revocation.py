@@ -15,7 +15,7 @@ from warmgate.engine.config import file_watch
 from warmgate.engine.config.config_file import load_config
 from warmgate.engine.config.file_watch import FileWatch, Poller
 from warmgate.gateway.errors import Refusal
-from warmgate.gateway.server.keys import Keys
+from warmgate.gateway.tenants.keys import Keys
 from warmgate.routing.protocol.tenants import DEFAULT_TENANT, RANK, TenantLimits
 
 MODELS, NAMES = ("chat", "chat-large", "embed"), ("team", "team2", "default", "ops")

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from warmgate.gateway.request.rewrite import rewrite_form, rewrite_json
-from warmgate.gateway.request.summary import Reading, summarize
+from warmgate.gateway.request.summary import ReadOptions, summarize
 from warmgate.gateway.routes import FORWARDED
 
 CHAT = FORWARDED["/v1/chat/completions"]
 
 
 def rewritten(body, changes, piece_bytes=None):
-    present = summarize(CHAT, body, Reading(b"", 0, 128)).fields
+    present = summarize(CHAT, body, ReadOptions(b"", 0, 128)).fields
     size = piece_bytes or len(body)
     pieces = [body[start : start + size] for start in range(0, len(body), size)]
     return b"".join(rewrite_json(pieces, changes, present))

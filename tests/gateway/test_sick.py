@@ -15,7 +15,7 @@ from tests.support.upstreams import END, STREAM_HEAD, chunk, whole
 from tests.support.waiting import until
 from warmgate.gateway import clock
 from warmgate.gateway.cluster import catalog
-from warmgate.routing import health, outliers, retry
+from warmgate.routing import health, outcome, outliers
 from warmgate.routing.protocol.table import ModelEntry
 
 pytestmark = pytest.mark.slow
@@ -204,7 +204,7 @@ async def test_a_request_that_stalls_each_engine_once_is_answered_and_not_banned
             asyncio.get_running_loop().call_later(1.5, seen.send, whole())
 
         engine.answer = compiles
-    assert (await gateway.post()).ok and not gateway.inner.router.strikes.by_body
+    assert (await gateway.post()).ok and not gateway.inner.router.suspects.by_body
     assert requests_at(*engines) <= 2
 
 
@@ -246,7 +246,7 @@ async def test_a_server_that_takes_one_request_at_a_time_is_not_dead(rig, engine
 
 @pytest.mark.parametrize(("deaths", "status"), [(2, 200), (3, 422)])
 async def test_two_deaths_that_take_their_time_ban_nobody(rig, monkeypatch, deaths, status):
-    monkeypatch.setattr(retry, "INSTANT_SECONDS", 0)
+    monkeypatch.setattr(outcome, "INSTANT_SECONDS", 0)
     engines, gateway = await fleet(rig, 4, policy=FIRST)
     for engine in engines[:deaths]:
         engine.holds()

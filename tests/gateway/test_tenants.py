@@ -11,9 +11,9 @@ from tests.support.tenants import as_, entry, set_tenants, tenant, with_guarded_
 from tests.support.waiting import until
 from warmgate.engine.config.file_watch import Poller
 from warmgate.gateway.errors import Refusal
-from warmgate.gateway.request.authenticate import authenticate
 from warmgate.gateway.routes import FORWARDED
-from warmgate.gateway.server.keys import Keys
+from warmgate.gateway.tenants.authenticate import authenticate
+from warmgate.gateway.tenants.keys import Keys
 from warmgate.routing.protocol.secrets import key_hash
 
 OLD_KEY = {"WARMGATE_API_KEYS": "sk-old"}

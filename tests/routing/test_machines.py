@@ -5,9 +5,9 @@ import random
 
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from warmgate.routing import health, outliers, retry
+from warmgate.routing import health, outliers
 from warmgate.routing.health import (
     Action,
     Failed,
@@ -19,8 +19,25 @@ from warmgate.routing.health import (
     State,
     Verdict,
 )
+from warmgate.routing.outcome import (
+    FAULTS,
+    MAX_FAILURES,
+    Budget,
+    Called,
+    Death,
+    End,
+    EngineError,
+    Fallback,
+    History,
+    Other,
+    Refused,
+    Sent,
+    Spare,
+    Step,
+    blame,
+    outcome,
+)
 from warmgate.routing.outliers import Reputation
-from warmgate.routing.retry import Budget, Death, End, History, Other, Sent, Situation, Step
 
 SECONDS = st.floats(0, 60)
 EVENT = st.one_of(
@@ -72,7 +89,7 @@ def test_whatever_came_before_a_check_and_progress_bring_it_back(events):
     assert state.state is State.UP
 
 
-@given(EVENTS, st.booleans(), st.booleans(), st.integers(0, retry.MAX_FAILURES))
+@given(EVENTS, st.booleans(), st.booleans(), st.integers(0, MAX_FAILURES))
 def test_no_request_hangs_at_a_frozen_engine(events, has_answered, has_flowed, moves):
     frozen = [(60, Observed(has_answered, False, 60 * n, 0, True)) for n in range(1, 200)]
     assert verdict(*after([*events, *frozen]), has_flowed, moves) is Verdict.GIVE_UP
@@ -89,7 +106,7 @@ def test_an_engine_that_makes_progress_stays_in_rotation_however_slow_its_checks
     assert all(state.state is State.UP for _, _, state, _, _ in run(events))
 
 
-SITUATION = st.builds(Situation)
+SITUATION = st.builds(Called)
 
 
 @given(st.lists(SITUATION, min_size=1, max_size=8), st.floats(0, 10))
@@ -97,31 +114,47 @@ def test_every_request_ends_and_no_client_gets_anything_twice(situations, left):
     history, budget = History(), Budget(left)
     for count, facts in enumerate(itertools.cycle(situations)):
         facts = replace(facts, is_overdue=facts.is_overdue or count > 50)
-        step, history, budget = retry.decide(history, budget, facts)
+        step, history, budget, *_ = astuple(outcome(facts, history, budget))
         assert step is not Step.RETRY or facts.sent is Sent.NOTHING
         assert step is not Step.RESUME or facts.sent is Sent.RESUMABLE
         assert (step is Step.FINISH) == (facts.end is End.ANSWERED or facts.sent is Sent.ALL_TEXT)
-        assert budget.left >= 0 and history.failures <= retry.MAX_FAILURES and count < 100
-        if step in (Step.FINISH, Step.GIVE_UP):
+        assert budget.left >= 0 and history.failures <= MAX_FAILURES and count < 100
+        if step in (Step.FINISH, Step.FAIL):
             break
 
 
 @given(SITUATION)
 def test_one_death_never_costs_a_request_that_can_go_on(facts):
     assume(facts.sent is not Sent.UNRESUMABLE and facts.end not in (End.REFUSED, End.FULL))
-    assert retry.decide(History(), Budget(0), replace(facts, has_died=True))[0] is not Step.GIVE_UP
+    assert outcome(replace(facts, has_died=True), History(), Budget(0)).step is not Step.FAIL
 
 
-@given(st.lists(st.floats(0, 0.1), max_size=300), st.sampled_from(retry.FAULTS))
+@given(st.lists(st.floats(0, 0.1), max_size=300), st.sampled_from(FAULTS))
 def test_in_an_outage_retries_stay_within_the_budget(gaps, end):
     budget, now, retries = Budget(), 0.0, 0
-    facts = Situation(end, Sent.NOTHING, False, Other.FAILING, True, False)
+    facts = Called(end, Sent.NOTHING, False, Other.FAILING, True, False)
     for requests, gap in enumerate(gaps, 1):
         now, history, step = now + gap, History(), Step.RETRY
         while step is Step.RETRY:
-            step, history, budget = retry.decide(history, budget.refilled(requests, now), facts)
+            step, history, budget, *_ = astuple(
+                outcome(facts, history, budget.refilled(requests, now))
+            )
             retries += step is Step.RETRY
     assert retries <= 10 + len(gaps) / 10 + now / 2 + 1e-6
+
+
+def test_a_model_is_left_for_the_first_spare_that_can_do_better():
+    spares = [Spare(False, False), Spare(True, is_no_longer=True), Spare(True, False)]
+
+    def after(error):
+        event = Called(error.end(False), Sent.NOTHING, False, Other.NONE, False, True, error=error)
+        return outcome(event, History(), Budget(), spares).fallback
+
+    assert after(EngineError(400, is_too_long=True)) == (2, Fallback.TOO_LONG)
+    assert after(EngineError(503, says_full=True)) == (1, Fallback.OVERLOADED)
+    assert after(EngineError(500)) == (1, Fallback.FAILED) and not after(EngineError(400))
+    assert outcome(Refused(503), History(), Budget(), spares).fallback == (1, Fallback.UNAVAILABLE)
+    assert outcome(Refused(422), History(), Budget(), spares).step is Step.FAIL
 
 
 def ejections(rates, seed, requests=2000):
@@ -174,6 +207,6 @@ def test_a_limit_that_is_not_renewed_is_lifted(events):
 @given(st.builds(Death, seconds=SECONDS))
 def test_a_death_among_several_suspects_blames_none(death):
     if death.was_suspect and not (death.was_only_suspect or death.was_alone):
-        assert not retry.blame(death)
+        assert not blame(death)
     if death.had_output and not death.was_alone:
-        assert not retry.blame(death)
+        assert not blame(death)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from bench.held_out import AtOnce
 from bench.simulator import HARDWARE, Setting, Simulation, prepare
 from bench.workloads import make_trace
 from warmgate.routing.balance.policies import PowerOfTwo, RoundRobin
-from warmgate.routing.balance.prefix_policy import PrefixPolicy
 
 pytestmark = pytest.mark.slow
 
@@ -66,10 +66,6 @@ def test_a_slow_replica_gets_less():
         outcome.mean_first_token
         < run("no-sharing", replicas=replicas, policy=PowerOfTwo).mean_first_token
     )
-
-
-class AtOnce(PrefixPolicy):
-    """The same choice, made as each request comes."""
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from math import inf
 
-import msgspec
 import pytest
 
 from tests.support.pools import SECOND, Pool
@@ -10,9 +9,6 @@ from warmgate.routing.balance.policies import RoundRobin
 from warmgate.routing.balance.prefix_policy import PREFIX
 from warmgate.routing.protocol.peer_messages import (
     BATCH_SECONDS,
-    Waiting,
-    decode_batch,
-    encode_batch,
     next_batch_due,
 )
 from warmgate.routing.schedule.ticket import Cause, Reason, Ticket
@@ -22,15 +18,15 @@ def test_an_engine_gets_the_next_prompt_just_before_it_runs_dry_and_the_cheapest
     pool = Pool().measure()
     _, large, small = pool.ask(5 * SECOND), pool.ask(2 * SECOND), pool.ask(SECOND)
     pool.wait(4.8)
-    assert not small.flight and small.cause is Cause.PREFILL
+    assert not small.lease and small.cause is Cause.PREFILL
     pool.wait(0.2)
-    assert small.flight and not large.flight
+    assert small.lease and not large.lease
 
 
 def test_waiting_makes_up_for_size():
     pool = Pool(queue_seconds=600).measure()
     running, large = pool.ask(SECOND // 2), pool.ask(SECOND)
-    while not large.flight:
+    while not large.lease:
         small = pool.ask(SECOND // 2)
         pool.wait(0.5)
         pool.first_token(running)
@@ -46,12 +42,12 @@ def test_nothing_is_held_back_on_a_guess(case):
         pool.measure()
     pool.replicas[0].unowned = 9 * (case == "others")
     policy = RoundRobin() if case == "policy" else PREFIX
-    assert all(pool.ask(SECOND, "", case != "unstreamed", policy).flight for _ in range(20))
+    assert all(pool.ask(SECOND, "", case != "unstreamed", policy).lease for _ in range(20))
 
 
 def test_an_address_with_several_engines_is_given_work_for_each():
     pool = Pool(engines=4).measure()
-    assert sum(bool(pool.ask(SECOND).flight) for _ in range(20)) == 7
+    assert sum(bool(pool.ask(SECOND).lease) for _ in range(20)) == 7
 
 
 def test_one_pause_does_not_make_an_engine_seem_slow():
@@ -70,15 +66,15 @@ def test_a_request_waits_for_its_warm_replica_unless_another_idles(replicas, oth
     first = pool.ask(10, history)
     pool.wait(1)
     pool.first_token(first)
-    warm = first.flight.replica
+    warm = first.lease.replica
     for replica in pool.replicas[:] * others_work:
-        flight = pool.router.begin(pool.prompt(10), True, replica, 0, pool.now)
-        pool.router.first_token(flight, pool.now)
+        lease = pool.router.begin(pool.prompt(10), True, replica, 0, pool.now)
+        pool.router.first_token(lease, pool.now)
     pool.router.begin(pool.prompt(3 * SECOND), True, warm, 0, pool.now)
     turn = pool.ask(100, history)
     assert turn.cause is (Cause.WARM_REPLICA if stays else None)
     pool.wait(3)
-    assert (turn.flight.replica is warm) == stays
+    assert (turn.lease.replica is warm) == stays
 
 
 def test_a_wait_for_room_at_the_warm_replica_ends():
@@ -87,9 +83,9 @@ def test_a_wait_for_room_at_the_warm_replica_ends():
     pool.wait(1)
     pool.first_token(first)
     turn = pool.ask(100, history)
-    assert not turn.flight
+    assert not turn.lease
     pool.wait(2)
-    assert turn.flight.replica is not first.flight.replica
+    assert turn.lease.replica is not first.lease.replica
 
 
 def test_a_turn_moves_up_when_the_one_before_it_is_sent():
@@ -99,16 +95,16 @@ def test_a_turn_moves_up_when_the_one_before_it_is_sent():
     pool.first_token(running)
     other = pool.ask(2 * SECOND)
     pool.wait(2)
-    assert first.flight and second.flight and not other.flight
+    assert first.lease and second.lease and not other.lease
 
 
 def test_one_that_fits_nowhere_holds_up_no_other_and_gets_its_turn():
     pool = Pool(cache=100_000, queue_seconds=10)
     running, huge = pool.ask(20_000), pool.ask(99_990)
     assert huge.cause is Cause.ROOM
-    while not huge.flight:  # the replica is never empty while they may pass
+    while not huge.lease:  # the replica is never empty while they may pass
         tiny = pool.ask(100)
-        assert bool(tiny.flight) == (pool.now < 10)
+        assert bool(tiny.lease) == (pool.now < 10)
         pool.end(running)
         running = tiny
         pool.wait(1)
@@ -120,7 +116,7 @@ def test_no_limit_refuses_what_an_engine_has_room_for(limit):
     pool = Pool(**limit).measure()
     tickets = [pool.ask(5 * SECOND) for _ in range(10)]
     pool.wait(1.01)
-    assert all(ticket.flight for ticket in tickets)
+    assert all(ticket.lease for ticket in tickets)
 
 
 def test_one_that_was_put_last_is_not_refused_for_it():
@@ -133,9 +129,9 @@ def test_one_that_was_put_last_is_not_refused_for_it():
     pool.wait(3.5)
     later = pool.ask(10)
     pool.wait(2.5)
-    assert small.flight and not large.flight and not pool.refused
+    assert small.lease and not large.lease and not pool.refused
     pool.end(small)
-    assert large.flight and not later.flight
+    assert large.lease and not later.lease
 
 
 def test_the_largest_of_those_that_are_too_late_are_shed_at_once():
@@ -150,15 +146,15 @@ def test_the_largest_of_those_that_are_too_late_are_shed_at_once():
     small = pool.ask(10)
     assert small not in pool.refused
     refused = pool.refused[tickets[-1]]
-    assert refused.reason is Reason.QUEUE_SECONDS and 5 < refused.retry_after < 10
+    assert refused.refused is Reason.QUEUE_SECONDS and 5 < refused.retry_after < 10
 
 
 def test_a_retry_goes_first_and_a_full_queue_takes_it():
     pool = Pool(max_requests=1, queue_requests=1)
     running, small, retry = pool.ask(10), pool.ask(10), pool.ask(SECOND, is_retry=True)
-    assert pool.refused[pool.ask(10)].reason is Reason.QUEUE_REQUESTS
+    assert pool.refused[pool.ask(10)].refused is Reason.QUEUE_REQUESTS
     pool.end(running)
-    assert retry.flight and not small.flight and len(pool.refused) == 1
+    assert retry.lease and not small.lease and len(pool.refused) == 1
 
 
 def test_a_model_that_starts_is_waited_for_up_to_its_own_limit():
@@ -168,11 +164,11 @@ def test_a_model_that_starts_is_waited_for_up_to_its_own_limit():
     pool.wait(50)
     late = pool.ask(10)
     pool.wait(51)
-    assert pool.refused[early].reason is Reason.START_SECONDS and late.cause is Cause.START
+    assert pool.refused[early].refused is Reason.START_SECONDS and late.cause is Cause.START
     pool.replicas = replicas
     pool.scheduler.review()
     pool.wait(0)
-    assert late.flight and pool.scheduler.due == inf
+    assert late.lease and pool.scheduler.due == inf
 
 
 def test_a_policy_of_ones_own_is_asked_once_and_sees_only_replicas_with_room():
@@ -184,70 +180,20 @@ def test_a_policy_of_ones_own_is_asked_once_and_sees_only_replicas_with_room():
     pool, asked = Pool(2, max_requests=1).measure(), []
     first, _, third = (pool.ask(SECOND, policy=Last()) for _ in range(3))
     pool.end(first)
-    assert third.flight and asked == [["0", "1"], ["0"], ["1"]]
+    assert third.lease and asked == [["0", "1"], ["0"], ["1"]]
 
 
-def test_a_gap_is_left_to_a_peers_cheaper_request_whatever_its_clock_says():
+def test_a_replica_is_left_to_a_peers_cheaper_request_whatever_its_clock_says():
     ours, theirs = Pool().measure(), Pool().measure()
     theirs.now += 10**5
     running, large = ours.ask(SECOND), ours.ask(SECOND)
     theirs.ask(SECOND), theirs.ask(SECOND // 2)
-    [told] = decode_batch(encode_batch([theirs.scheduler.tell(theirs.now)]))
-    ours.scheduler.hear("peer", told, ours.now)
+    ours.hear(theirs)
     ours.first_token(running)
-    assert not large.flight
-    ours.scheduler.drop_peer("peer")
+    assert not large.lease
+    ours.scheduler.drop_peer("peer", ours.now)
     ours.wait(0)
-    assert large.flight
-
-
-@pytest.mark.parametrize(("size", "goes"), [(SECOND, False), (200, True)])
-def test_only_a_prompt_that_leaves_the_gap_open_may_get_there_before_a_peers_cheaper(size, goes):
-    ours, theirs = Pool().measure(), Pool().measure()
-    running, later = ours.ask(SECOND), ours.ask(size)
-    theirs.ask(SECOND), theirs.ask(20)
-    ours.scheduler.hear("peer", theirs.scheduler.tell(theirs.now), ours.now)
-    ours.wait(1)
-    ours.first_token(running)
-    assert bool(later.flight) == goes
-    theirs.wait(1)
-    ours.scheduler.hear("peer", theirs.scheduler.tell(theirs.now), ours.now)
-    ours.wait(0)
-    assert later.flight
-
-
-def two_gateways_before_a_gap(sizes, streamed=True):
-    """Each has a request that waits for replica 0, and has heard of the other's. Then replica 1
-    runs dry, and each takes it that the other's request will stay where it is."""
-    pools = [Pool(2).measure() for _ in sizes]
-    for pool in pools:
-        pool.router.begin(pool.prompt(9 * SECOND), True, pool.replicas[0], 0, pool.now)
-    running = [p.router.begin(p.prompt(20 * SECOND), True, p.replicas[1], 0, p.now) for p in pools]
-    tickets = [pool.ask(size, "", streamed) for pool, size in zip(pools, sizes, strict=True)]
-    for pool, other in zip(pools, reversed(pools), strict=True):
-        told = other.scheduler.tell(other.now)
-        told.queues["m"].first[0].stay = inf
-        pool.scheduler.hear("peer", told, pool.now)
-    for pool, flight in zip(pools, running, strict=True):
-        pool.router.release(flight, 0, pool.now)
-        pool.wait(0)
-    return pools, tickets
-
-
-def test_two_long_prompts_at_two_gateways_do_not_take_the_same_gap():
-    pools, (cheaper, dearer) = two_gateways_before_a_gap([SECOND, 2 * SECOND])
-    for pool, other in zip(pools, reversed(pools), strict=True):
-        pool.wait(BATCH_SECONDS)
-        pool.scheduler.hear("peer", other.scheduler.tell(other.now), pool.now)
-    for pool in pools:
-        pool.wait(BATCH_SECONDS)
-    assert cheaper.flight.replica.id == "1" and not dearer.flight
-
-
-@pytest.mark.parametrize(("size", "streamed"), [(200, True), (SECOND, False)])
-def test_a_request_that_leaves_a_gap_open_takes_it_without_notice(size, streamed):
-    _, tickets = two_gateways_before_a_gap([size, size], streamed)
-    assert all(ticket.flight for ticket in tickets)
+    assert large.lease
 
 
 def test_sparse_news_goes_at_once_and_a_flood_in_batches():
@@ -265,32 +211,27 @@ def test_sparse_news_goes_at_once_and_a_flood_in_batches():
     assert len(flood) == pytest.approx(1 / BATCH_SECONDS, rel=0.05)
 
 
-def test_beside_a_peer_of_the_first_release_nothing_is_held_back_and_it_can_read_us():
-    class FirstWaiting(msgspec.Struct, array_like=True, tag=3):
-        seconds: dict[str, float]
-
-    pool = Pool(max_requests=3).measure()
-    [told] = decode_batch(encode_batch([FirstWaiting({})]))
-    pool.scheduler.hear("old", told, pool.now)
-    first, *others = [pool.ask(SECOND) for _ in range(4)]
-    assert [bool(ticket.flight) for ticket in others] == [True, True, False]
-    pool.wait(2)
-    batch = encode_batch([pool.scheduler.tell(pool.now)])
-    [read] = msgspec.msgpack.decode(batch, type=list[FirstWaiting])
-    assert read.seconds == {"0": pytest.approx(2)}
-    pool.scheduler.hear("old", Waiting({"0": 60}), pool.now)
-    pool.end(first)
-    assert not others[-1].flight
+def test_peers_hear_only_of_the_queues_that_have_changed():
+    pool = Pool(max_requests=1)
+    running, _ = pool.ask(10), pool.ask(10)
+    for name in "abc":
+        pool.scheduler.cancel(
+            pool.scheduler.enqueue(Ticket(name, pool.prompt(9), True, PREFIX, 0), 0)
+        )
+    assert [state.queue for state in pool.scheduler.news(0)] == list("mabc")
+    pool.end(running)
+    [state] = pool.scheduler.news(0)
+    assert (state.queue, state.first) == ("m", []) and not pool.scheduler.news(0)
 
 
 def test_places_left_to_a_peer_stay_left_after_one_of_ours_is_sent():
     ours, theirs = Pool(max_requests=3), Pool(max_requests=1)
     theirs.ask(10), theirs.ask(10)
-    ours.scheduler.hear("peer", theirs.scheduler.tell(1), 0)
+    ours.hear(theirs, at=1)
     tickets = [Ticket("m", ours.prompt(10), True, PREFIX, 0) for _ in range(3)]
     for ticket in tickets:
         ours.scheduler.enqueue(ticket, 0)
-    assert ours.scheduler.serve(0).granted == tickets[:2]
+    assert [one.ticket for one in ours.scheduler.serve(0)] == tickets[:2]
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -302,4 +243,4 @@ def test_a_surcharge_steers_a_request(waits, liked):
     ticket = pool.ask(10, surcharge=lambda one: 0 if one is pool.replicas[liked] else 5000)
     assert bool(ticket.cause) == waits
     pool.wait(1)
-    assert ticket.flight.replica is pool.replicas[liked]
+    assert ticket.lease.replica is pool.replicas[liked]

@@ -55,7 +55,7 @@ def test_every_request_is_answered_or_refused_in_time_and_no_place_is_lost(seed)
         for replica in gateway.replicas:
             assert not (replica.owned or replica.context_bytes or replica.index.pinned_bytes)
         for queue in gateway.scheduler.queues.values():
-            assert not (queue.tickets or queue.ranked or queue.need or queue.stale or queue.peers)
+            assert not (queue.waiting or queue.ranked or queue.need or queue.stale or queue.peers)
 
 
 @pytest.mark.parametrize("seed", range(12))

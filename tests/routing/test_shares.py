@@ -9,8 +9,8 @@ from bench.simulator import HARDWARE, Setting, Simulation
 from bench.teams import Team, seconds_at, work
 from tests.support.pools import SECOND, Pool
 from warmgate.routing.balance.window import Window
-from warmgate.routing.protocol.peer_messages import Reading, decode_batch, encode_batch
-from warmgate.routing.schedule.contest import IN_USE_SECONDS
+from warmgate.routing.protocol.peer_messages import Reading
+from warmgate.routing.schedule.fairness import IN_USE_SECONDS
 from warmgate.routing.schedule.ticket import Priority, Reason
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ def test_without_tenants_or_priorities_nothing_is_counted():
     pool = Pool(max_requests=1)
     running, _ = pool.ask(10), pool.ask(10)
     pool.end(running)
-    assert not running.flight.share and not pool.scheduler.queues["m"].contest
+    assert not running.lease.flow and not pool.scheduler.queues["m"].fairness
 
 
 def test_a_higher_priority_goes_first_whatever_its_size_and_age():
@@ -32,7 +32,7 @@ def test_a_higher_priority_goes_first_whatever_its_size_and_age():
     normal, high = pool.ask(SECOND), pool.ask(9 * SECOND, **HIGH)
     for first, *others in [high, normal, low], [normal, low], [low]:
         pool.end(running)
-        assert first.flight and not any(one.flight for one in others)
+        assert first.lease and not any(one.lease for one in others)
         running = first
 
 
@@ -40,36 +40,35 @@ def test_a_peers_higher_priority_goes_before_ours():
     ours, theirs = Pool(max_requests=1), Pool(max_requests=1)
     running, waiting = ours.ask(10), ours.ask(10)
     theirs.ask(10), theirs.ask(SECOND, **HIGH)
-    [told] = decode_batch(encode_batch([theirs.scheduler.tell(0)]))
-    ours.scheduler.hear("peer", told, 0)
+    ours.hear(theirs)
     ours.end(running)
-    assert not waiting.flight
+    assert not waiting.lease
 
 
 def test_room_is_kept_for_a_higher_priority_only_while_it_is_in_use():
     pool = Pool(2, max_requests=8, queue_seconds=3600)
     pool.end(pool.ask(10, **HIGH))
     lows = [pool.ask(10, **LOW) for _ in range(16)]
-    assert sum(bool(one.flight) for one in lows) == 15
+    assert sum(bool(one.lease) for one in lows) == 15
     high = pool.ask(10, **HIGH)
-    assert high.flight
+    assert high.lease
     pool.end(high)
-    assert not lows[-1].flight
+    assert not lows[-1].lease
     pool.wait(2 * IN_USE_SECONDS)
-    assert lows[-1].flight
+    assert lows[-1].lease
 
 
 def test_cache_is_kept_for_a_higher_priority():
     pool = Pool(cache=100_000)
     pool.end(pool.ask(10, **HIGH))
-    assert pool.ask(90_000, **LOW).flight and not pool.ask(9000, **LOW).flight
-    assert pool.ask(9000, **HIGH).flight
+    assert pool.ask(90_000, **LOW).lease and not pool.ask(9000, **LOW).lease
+    assert pool.ask(9000, **HIGH).lease
 
 
 def test_only_prefill_of_its_own_priority_or_above_holds_a_request_back():
     pool = Pool().measure()
-    assert pool.ask(9 * SECOND, **LOW).flight and pool.ask(SECOND, **HIGH).flight
-    assert not pool.ask(SECOND, **HIGH).flight
+    assert pool.ask(9 * SECOND, **LOW).lease and pool.ask(SECOND, **HIGH).lease
+    assert not pool.ask(SECOND, **HIGH).lease
 
 
 def test_an_overdue_batch_is_not_pushed_in_front_of_others():
@@ -77,7 +76,7 @@ def test_an_overdue_batch_is_not_pushed_in_front_of_others():
     pool.ask(9 * SECOND, **HIGH)
     low = pool.ask(SECOND, **LOW)
     pool.wait(2)
-    assert pool.refused[low].reason is Reason.QUEUE_SECONDS
+    assert pool.refused[low].refused is Reason.QUEUE_SECONDS
 
 
 def test_a_full_queue_drops_its_lowest_and_then_its_greediest():
@@ -96,7 +95,7 @@ def turns(pool, running, tickets, count):
     for _ in range(count):
         pool.wait(0.1)
         pool.end(running)
-        [running] = [one for one in tickets if one.flight and one not in served]
+        [running] = [one for one in tickets if one.lease and one not in served]
         served.append(running)
     return served
 
@@ -192,27 +191,20 @@ def test_room_is_kept_within_an_engines_own_limit():
     for now in 0, 2, 4:
         pool.replicas[0].window.update(Reading(running=16, waiting=1), 17, 0, now)
     pool.end(pool.ask(10, **HIGH))
-    assert sum(bool(pool.ask(10, **LOW).flight) for _ in range(20)) == 15
+    assert sum(bool(pool.ask(10, **LOW).lease) for _ in range(20)) == 15
 
 
-def test_work_is_counted_only_once_some_request_has_had_to_wait():
+def test_a_request_without_a_tenant_holds_back_no_higher_priority():
     pool = Pool().measure()
-    assert not pool.ask(9 * SECOND, tenant="a").flight.share
-    waiting = pool.ask(SECOND, tenant="b")
-    assert not waiting.flight and waiting.share
+    assert pool.ask(9 * SECOND).lease and pool.ask(1, **LOW) and pool.ask(SECOND, **HIGH).lease
 
 
-def test_a_request_that_was_sent_in_a_calm_holds_back_no_higher_priority():
-    pool = Pool().measure()
-    assert pool.ask(9 * SECOND, tenant="a").flight and pool.ask(SECOND, **HIGH).flight
-
-
-def test_a_long_calm_neither_ends_a_contest_nor_hides_a_priority():
-    pool = Pool()
-    for step in range(int(3 * IN_USE_SECONDS / 0.3)):
-        ticket = pool.ask(10, tenant="abc"[step % 3])
-        assert not ticket.flight.share
-        pool.end(ticket)
-        pool.wait(0.3)
-        assert not step or pool.scheduler.queues["m"].is_contested(pool.now)
-    assert pool.ask(10, tenant="a", **LOW).flight.share and pool.ask(10, tenant="b").flight.share
+def test_among_many_waiting_tenants_the_leads_are_not_summed_up_for_each_request(monkeypatch):
+    pool, looked_at = Pool(max_requests=1, queue_seconds=600), []
+    running, *waiting = [pool.ask(100, tenant=str(number)) for number in range(500)]
+    set_waiting = (fairness := pool.scheduler.queues["m"].fairness).set_waiting
+    monkeypatch.setattr(
+        fairness, "set_waiting", lambda f, now: looked_at.append(len(f)) or set_waiting(f, now)
+    )
+    assert turns(pool, running, waiting, 100) == waiting[:100]
+    assert sum(looked_at) < 100 * 64

@@ -28,10 +28,10 @@ ODD = '"a",[b]:c\'; DROP TABLE usage; \n\\ é\U0001f600'
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def ledger_of(url, folder, now=lambda: NOON):
+def ledger_of(url, folder, now=lambda: NOON, on_read=lambda *_: None):
     store = Store(folder / "state")
     store.apply(Table(store=url, responses=ResponseSettings(1)))
-    return Ledger(store, now)
+    return Ledger(store, on_read, now)
 
 
 async def test_a_write_can_be_repeated_or_come_late(backend):
@@ -123,8 +123,8 @@ async def test_the_file_is_private_and_a_damaged_one_is_named(tmp_path):
 
 async def test_gateways_add_up_and_each_day_is_its_own(store_url, backend, tmp_path):
     now, heard = [NOON], []
-    ledgers = [ledger_of(store_url, tmp_path, lambda: now[0]) for _ in range(2)]
-    ledgers[0].on_read = lambda *told: heard.append(told)
+    listeners = lambda *told: heard.append(told), lambda *_: None
+    ledgers = [ledger_of(store_url, tmp_path, lambda: now[0], one) for one in listeners]
     for ledger in ledgers:
         for number in range(1500):
             ledger.add(f"t{number}", "m", Tokens(7, 1, 2), False)
@@ -222,7 +222,7 @@ async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
         async def remove_expired(self):
             pass
 
-    ledger = Ledger(SimpleNamespace(is_on=True, backend=Counting()), lambda: NOON)
+    ledger = Ledger(SimpleNamespace(is_on=True, backend=Counting()), lambda *_: None, lambda: NOON)
     ledger.add("a", "m", Tokens(5, 0, 1), False)
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(ledger.keep_in_step(), 59.5)
@@ -230,7 +230,7 @@ async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
 
 
 async def test_without_a_store_tokens_are_counted_for_the_metrics_alone(tmp_path):
-    ledger = Ledger(store := Store(tmp_path))
+    ledger = Ledger(store := Store(tmp_path), lambda *_: None)
     for _ in range(1000):
         ledger.add("a", "m", Tokens(5, 2, 1), False)
     store.apply(Table(responses=ResponseSettings(1)))

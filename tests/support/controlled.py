@@ -10,7 +10,7 @@ from tests.support.virtual_time import now
 from warmgate.engine.config.spec import Config
 from warmgate.engine.control import views
 from warmgate.engine.control.controller import Controller
-from warmgate.engine.control.lease import Lease
+from warmgate.engine.control.leadership import Leadership
 from warmgate.engine.control.ray_api import CallFailed
 from warmgate.engine.control.replica import Options
 from warmgate.engine.control.run import RunFailed
@@ -34,7 +34,7 @@ class File:
 
     config, name, note, is_valid, is_still = Config(), "", "", True, True
 
-    async def follow(self):
+    async def follow(self, on_look):
         pass
 
 
@@ -73,12 +73,12 @@ class Controlled:
         """Kills the controller first, if there is one."""
         self.kill()
         ray = FakeRay(self.cluster)
-        await (lease := Lease(ray, is_needed=not self.is_private)).take()
+        await (leadership := Leadership(ray, is_needed=not self.is_private)).take()
         options = Options(8001, ("token",), self.is_private, self.start_gateways, True, {})
-        self.controller = Controller(self.file, options, ray, lease)
+        self.controller = Controller(self.file, options, ray, leadership)
         gateways, publish = self.controller.gateways, self.controller.gateways.publish
         gateways.publish = lambda table: (publish(table), self._take(table))
-        work = [self.controller.run()] + ([] if self.is_private else [lease.keep()])
+        work = [self.controller.run()] + ([] if self.is_private else [leadership.keep()])
         self._running = list(map(asyncio.create_task, work))
         await self.until(lambda: self.controller.has_adopted)
 

@@ -16,9 +16,9 @@ from tests.support.virtual_time import now
 from warmgate.engine.config.spec import ModelSpec
 from warmgate.engine.control.clock import Clock
 from warmgate.engine.control.ray_api import CallFailed, Ray, RayNode
-from warmgate.engine.decisions.health import Vitals
-from warmgate.engine.decisions.model_facts import Inspection, ModelFacts
-from warmgate.engine.decisions.vllm_versions import GPU_VERSION
+from warmgate.engine.decisions.fleet.health import Vitals
+from warmgate.engine.decisions.models.facts import Inspection, ModelFacts
+from warmgate.engine.decisions.vllm.versions import GPU_VERSION
 from warmgate.engine.node.find_vllm import Vllm
 from warmgate.engine.node.kept_process import describe_exit
 from warmgate.engine.node.launch import Launch

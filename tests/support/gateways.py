@@ -16,7 +16,7 @@ from warmgate.engine.config.file_watch import Poller
 from warmgate.gateway.cluster.discovery import Discovery, parse_url
 from warmgate.gateway.process import serving
 from warmgate.gateway.server.buffers import CONNECTIONS
-from warmgate.gateway.server.keys import Keys
+from warmgate.gateway.tenants.keys import Keys
 from warmgate.gateway.upstream import checks
 from warmgate.routing.protocol.table import (
     GatewaySettings,

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from warmgate.engine.decisions.vllm_versions import GPU_VERSION
+from warmgate.engine.decisions.vllm.versions import GPU_VERSION
 from warmgate.engine.node.find_vllm import INSTALLED_MARK, package_folders
 from warmgate.engine.node.install_vllm import install
 from warmgate.engine.node.paths import vllm_environment

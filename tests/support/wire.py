@@ -11,7 +11,7 @@ from warmgate.gateway.server.buffers import Hold
 from warmgate.gateway.stream.relay import Relay
 from warmgate.gateway.stream.writer import Writer
 from warmgate.gateway.upstream.connection import UpstreamConnection
-from warmgate.routing.retry import End
+from warmgate.routing.outcome import End
 
 
 class _Transport:

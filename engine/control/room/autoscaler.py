@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...config.spec import ModelSpec
-from ...decisions.cluster import NodeState
-from ...decisions.demand import Demand, is_kind
-from ...decisions.growth import Limit, NoGrowth, Request, requests_for, requests_in_groups
-from ...decisions.placement import place
+from ...decisions.fleet.growth import Limit, NoGrowth, Request, requests_for, requests_in_groups
+from ...decisions.placing.cluster import NodeState
+from ...decisions.placing.demand import Demand, is_kind
+from ...decisions.placing.placement import place
 from ..model_files import ModelFiles
 from ..nodes import LiveNode, Nodes
 from ..placer import Placer

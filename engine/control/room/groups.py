@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...decisions.growth import Group
+from ...decisions.fleet.growth import Group
 
 GROUPS_VARIABLE = "WARMGATE_WORKER_GROUPS"
 

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from ...decisions.spreading import find_move
+from ...decisions.fleet.spreading import find_move
 from ..model import Model
 from ..nodes import Nodes
 from ..placer import Placer

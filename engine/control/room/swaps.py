@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Sequence
 
-from ...decisions.cluster import NodeState, Part, freed
-from ...decisions.placement import place
-from ...decisions.swapping import IDLE_SECONDS, Claim, Holder, Swap, Usage, plan_swaps
+from ...decisions.fleet.swapping import IDLE_SECONDS, Claim, Holder, Swap, Usage, plan_swaps
+from ...decisions.placing.cluster import NodeState, Part, freed
+from ...decisions.placing.placement import place
 from ..model import Model
 from ..model_files import DownloadFailed, ModelFiles
 from ..nodes import Nodes

@@ -1,0 +1,1 @@
+"""Which nodes and cards a replica gets, and why one does not fit."""

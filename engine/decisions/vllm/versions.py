@@ -1,0 +1,33 @@
+"""The versions of vLLM that `install-vllm` gives, which are also those that the tests run."""
+
+import re
+
+from ...config.spec import ModelSpec
+
+GPU_VERSION = "0.36.0"
+CPU_VERSION = "0.32.0"
+
+
+def untested_warning(version: str) -> str:
+    """Empty within the tested range, and for a wrapper script, whose version is unknown."""
+    if not version or _minor(CPU_VERSION) <= _minor(version) <= _minor(GPU_VERSION):
+        return ""
+    return (
+        f"vLLM {version} is outside the range that warmgate is tested with, {CPU_VERSION} to "
+        f"{GPU_VERSION}. It is used all the same. `warmgate install-vllm` installs a tested one."
+    )
+
+
+def version_problem(version: str, spec: ModelSpec) -> str:
+    """What this vLLM would get wrong without a word."""
+    adapts_towers = spec.has_adapters and spec.options.get("enable_tower_connector_lora") == "true"
+    if adapts_towers and version and _minor(version) < [0, 35]:
+        return (
+            f"its vLLM {version} would give a replaced adapter the old one's image embeddings. "
+            "Use vLLM 0.35 or later, or leave out `enable_tower_connector_lora`"
+        )
+    return ""
+
+
+def _minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

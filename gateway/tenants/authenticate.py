@@ -1,0 +1,69 @@
+"""Tells by a client's key which tenant it is, where the gateway has any keys."""
+
+import base64
+import contextlib
+
+from aiohttp import HttpVersion11, web
+
+from ...routing.protocol.hosts import is_loopback
+from ...routing.protocol.secrets import bearer
+from ...routing.protocol.tenants import DEFAULT_TENANT, Tenant
+from ..errors import Refusal, unavailable
+from ..server.foreign import name_in
+from .keys import Keys
+
+# Of a reverse proxy, or of a web page.
+_FROM_ELSEWHERE = (
+    *("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP"),
+    *("Via", "Origin"),
+)
+
+
+def authenticate(keys: Keys, http: web.BaseRequest, challenge: str = "Bearer") -> Tenant:
+    if not keys.required:
+        return DEFAULT_TENANT
+    headers = http.headers
+    if (key := bearer(headers.get("Authorization", ""))) and (tenant := keys.tenant_of(key)):
+        return tenant
+    if (other := headers.get("x-api-key", "")) and (tenant := keys.tenant_of(other)):
+        return tenant
+    offered = key, other
+    if any(offered) and keys.tenants is None:  # no SDK tries again after a 401
+        message = "The gateway has not heard from its controller yet, and so cannot check this key."
+        raise unavailable("not_ready", message)
+    problem = "The API key is wrong" if any(offered) else "An API key is needed"
+    message = f"{problem}. Send it as `Authorization: Bearer KEY`."
+    raise Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": challenge})
+
+
+def authenticate_browser(keys: Keys, http: web.BaseRequest) -> Tenant:
+    """A browser cannot send a bearer token, so it is asked for the key as a password."""
+    scheme, _, encoded = http.headers.get("Authorization", "").partition(" ")
+    with contextlib.suppress(ValueError):
+        password = base64.b64decode(encoded).decode().partition(":")[2]
+        if scheme.lower() == "basic" and password and (tenant := keys.tenant_of(password)):
+            return tenant
+    return authenticate(keys, http, 'Basic realm="Any name, and an API key"')
+
+
+def check_admin(tenant: Tenant) -> None:
+    if not tenant.admin:
+        message = "This route shows all tenants' work, so it needs a key with `admin: true`."
+        raise Refusal(403, "admin_required", message)
+
+
+def check_scraper(keys: Keys, http: web.BaseRequest) -> None:
+    """With keys, the gateway's metrics are for an admin, and for this machine itself."""
+    if keys.required and (any(_offered(http)) or not _is_local(http)):
+        check_admin(authenticate(keys, http))
+
+
+def _is_local(http: web.BaseRequest) -> bool:
+    """A reverse proxy on this machine shows in a header, in the Host, or by speaking HTTP/1.0."""
+    ends = http.remote or "", name_in(http.headers.get("Host", ""))
+    is_relayed = http.version < HttpVersion11 or any(h in http.headers for h in _FROM_ELSEWHERE)
+    return all(map(is_loopback, ends)) and not is_relayed
+
+
+def _offered(http: web.BaseRequest) -> tuple[str, str]:
+    return bearer(http.headers.get("Authorization", "")), http.headers.get("x-api-key", "")

@@ -1,0 +1,141 @@
+"""Holds tenants to their limits, and keeps the peers told of what each has used here.
+
+News goes out in rounds. Until a round has passed, the peers may not have heard it, and may be
+letting in as many requests as we are. So a burst gets only this gateway's part of what is left at
+once, and the rest of it pauses for a round. That is a fixed time: no answer is waited for.
+"""
+
+import asyncio
+import datetime
+import time
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Protocol
+
+from msgspec import Struct
+
+from ...routing.protocol.peer_messages import Spent
+from ...routing.protocol.tenants import Tenant
+from ...routing.rate_limit import Account, Denial
+from .rate_limits import rate_limit_headers, refusal_for
+
+ROUND_SECONDS = 0.01
+_MOST_PAUSES = 5
+_TURNS_TO_HEAR = 2  # one reads the socket, and one its message
+_BYTES_PER_TOKEN = 4
+_DAY_ZERO = datetime.date(1970, 1, 1)
+
+
+class Peers(Protocol):
+    @property
+    def links(self) -> Sized: ...
+    def send(self, messages: Sequence[Spent]) -> None: ...
+
+
+class Permit(Struct, frozen=True, gc=False):
+    account: Account
+    estimate: int  # the tokens that it has been charged so far
+    headers: bytes
+
+
+class Quotas:
+    def __init__(self, peers: Peers) -> None:
+        self._stored: tuple[int, Mapping[str, int]] = 0, {}  # a day, and its tokens by tenant
+        self._accounts: dict[str, Account] = {}
+        self._peers, self._links = peers, peers.links
+        self._untold: dict[str, Spent] = {}
+        self._in_transit: dict[str, Spent] = {}
+        self._telling: asyncio.Task[None] | None = None
+
+    def set_tenants(self, tenants: Iterable[Tenant]) -> None:
+        # One with running requests stays, so that they still count if its limits come back.
+        accounts = {name: one for name, one in self._accounts.items() if one.running}
+        for tenant in tenants:
+            if tenant.limits:
+                account = self._accounts.get(tenant.name) or Account(tenant.name, tenant.limits)
+                account.advance(time.monotonic(), time.time())
+                account.set_limits(tenant.limits)
+                accounts[tenant.name] = account
+        self._accounts = accounts
+
+    def hear_day(self, day: str, tokens: Mapping[str, int]) -> None:
+        """What the store holds for that day. It outlives this gateway, but lags behind it."""
+        self._stored = (datetime.date.fromisoformat(day) - _DAY_ZERO).days, tokens
+
+    async def let_in(
+        self, tenant: str, prompt_bytes: int, pauses_left: int = _MOST_PAUSES
+    ) -> Permit | None:
+        """None if it has just lost its limits."""
+        if not (account := self._accounts.get(tenant)):
+            return None
+        account.advance(time.monotonic(), time.time())
+        day, stored = self._stored
+        if (today := stored.get(tenant, 0)) > account.today and day == account.day:
+            account.today = today
+        denial = account.denial(estimate := prompt_bytes // _BYTES_PER_TOKEN + 1)
+        if (denial or self._links) and pauses_left and self._is_unsure(account, denial, estimate):
+            await asyncio.sleep(ROUND_SECONDS)
+            return await self.let_in(tenant, prompt_bytes, pauses_left - 1)
+        if denial:
+            raise refusal_for(denial, account)
+        account.running += 1
+        account.spend(1, estimate, 0)
+        if self._links:
+            self._tell_soon(account, 1, estimate, 0)
+        return Permit(account, estimate, rate_limit_headers(account))
+
+    def settle(self, permit: Permit, tokens: int) -> None:
+        """Its request has ended, and took so many tokens in all."""
+        account = permit.account
+        account.advance(time.monotonic(), time.time())
+        account.running -= 1
+        account.spend(0, tokens - permit.estimate, tokens)
+        if self._links:
+            self._tell_soon(account, 0, tokens - permit.estimate, tokens)
+
+    def greeting(self) -> list[Spent]:
+        """For a peer that is about to be linked."""
+        self._send_untold()  # Or it would count that twice, being part of the totals.
+        for account in self._accounts.values():
+            account.advance(time.monotonic(), time.time())
+        return [account.total() for account in self._accounts.values()]
+
+    def forget(self, peer: str) -> None:
+        for account in self._accounts.values():
+            account.forget(peer)
+
+    def hear(self, peer: str, spent: Spent, now: float) -> None:
+        if account := self._accounts.get(spent.tenant):
+            account.advance(now, time.time())
+            account.hear(peer, spent)
+
+    def _is_unsure(self, account: Account, denial: Denial | None, tokens: int) -> bool:
+        if denial:  # its last request may have ended at a peer a moment ago
+            return denial.limit == "concurrent_requests"
+        # Would anything be left if every peer had let in as many as we have, unheard?
+        news = self._untold.get(account.tenant), self._in_transit.get(account.tenant)
+        unheard = sum(spent.requests for spent in news if spent)
+        return unheard > 0 and unheard * len(self._links) >= account.room(tokens)
+
+    def _tell_soon(self, account: Account, requests: int, tokens: int, today: int) -> None:
+        if not (spent := self._untold.get(account.tenant)):
+            spent = self._untold[account.tenant] = Spent(account.tenant, 0, 0, 0, account.day, 0)
+        spent.requests += requests
+        spent.tokens += tokens
+        spent.today += today
+        spent.running = account.running
+        self._telling = self._telling or asyncio.create_task(self._tell())
+
+    async def _tell(self) -> None:
+        """One turn of a busy loop can outlast a round, so it also gets turns to write and read."""
+        while self._untold:
+            self._send_untold()
+            await asyncio.sleep(0)
+            await asyncio.sleep(ROUND_SECONDS)
+            for _ in range(_TURNS_TO_HEAR):
+                await asyncio.sleep(0)
+        self._in_transit, self._telling = {}, None
+
+    def _send_untold(self) -> None:
+        if self._untold:
+            self._peers.send(list(self._untold.values()))
+            self._in_transit, self._untold = self._untold, {}
