@@ -20,6 +20,7 @@ from unittest.mock import patch
 from msgspec import structs
 
 from warmgate.cli.bench.trace import read_trace
+from warmgate.routing.cache.prompt import NO_PROMPT
 from warmgate.routing.protocol.table import Limits
 
 from .simulator import HARDWARE, Arrival, Setting, Simulation, faster, prepare, prompt_of
@@ -108,6 +109,8 @@ CASES = {
     "hot prefix": replayed("hot-prefix"),
     "bursts": replayed("bursts"),
     "long sessions": replayed("long-sessions", 1.5),
+    "new replica": replayed("hot-prefix", requests=1400, last_joins_at=30),
+    "audio": replayed("chats", 0.6, edit=lambda one, _: replace(one, prompt=NO_PROMPT)),
     "cut off": replayed("chats", gateways=4, linked=False),
     "mixed speeds": replayed("office", 0.9, replicas=[faster(HARDWARE, n) for n in (0.4, 1.6) * 2]),
     "named": replayed("chats", 1.5, edit=_with_an_unrendered_field, reports_hits=True),
@@ -119,6 +122,11 @@ CASES = {
         Team("low", 60, 100, 200, "low"),
         gateways=4,
         max_requests=8,
+    ),
+    "large prompts": beside(
+        Team("small", 10, 9000, 200),
+        Team("large", 1, 70_000, 20, pause=5),
+        replicas=[replace(HARDWARE, cache_tokens=120_000)],
     ),
     "huge prompts": beside(
         Team("small", 12, 1500, 400),
@@ -140,7 +148,7 @@ RULES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
     "cheapest-first": ({"schedule.score.HANDICAP": 0}, _PEAK),
     "following": ({"schedule.score.FOLLOWS_AT": 1e12}, ("bursts", "traces")),
     "rescoring": ({"schedule.queue.Queue.rescore_after": _never}, ("long sessions", "traces")),
-    "keeping-room": ({"schedule.score.Capacity.keep_room": _never}, ("huge prompts",)),
+    "keeping-room": ({"schedule.score.Capacity.keep_room": _never}, ("large prompts",)),
     "tiny-passes": ({"schedule.score.TINY": 0}, ("huge prompts",)),
     "leaving-to-peers": (
         {"schedule.dispatch.Cycle._may_leave": _never},
@@ -151,10 +159,9 @@ RULES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
     "trust": ({"balance.trust.Trust.learn": _never}, ("dropped text",)),
     "sessions": ({"balance.sessions.Sessions.credit": _never}, ("named",)),
     "copy-penalty": ({"balance.prefix_policy.COPY_PENALTY": 0}, _POLICY),
-    "common-prefixes": ({"cache.forks.Forks.is_common": _never}, _POLICY),
-    "busy-prefixes": ({"balance.prefix_policy._waste": lambda *_: 1.0}, _POLICY),
+    "busy-prefixes": ({"balance.prefix_policy._waste": lambda *_: 1.0}, (*_POLICY, "new replica")),
     "stall-cost": ({"balance.prefix_policy.STALL_PER_REQUEST": 0}, _POLICY),
-    "request-cost": ({"balance.prefix_policy.COST_PER_REQUEST": 0}, _POLICY),
+    "request-cost": ({"balance.prefix_policy.COST_PER_REQUEST": 0}, ("calm", "peak", "audio")),
     "context-cost": ({"balance.prefix_policy.COST_PER_CONTEXT_AND_REPLY_TOKEN": 0}, _POLICY),
     "speed": ({"balance.prefix_policy.sqrt": lambda _: 1.0}, ("mixed speeds",)),
     "home-when-cut-off": ({"balance.router._unheard_share": lambda _: 0.0}, ("cut off",)),

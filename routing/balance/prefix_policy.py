@@ -36,7 +36,7 @@ class PrefixPolicy:
             requests += c.requests
             speeds += c.tokens_per_second
         usual_speed = speeds / len(candidates)
-        waste = 0.0 if request.common_tokens else _waste(sharers, requests / len(candidates))
+        waste = _waste(sharers, requests / len(candidates))
         fresh = request.prompt_tokens - best
         # Gateways that cannot hear each other meet at the home replica, which may hold more than
         # we know.

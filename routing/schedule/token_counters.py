@@ -19,6 +19,7 @@ from ..protocol.peer_messages import Flow
 # A lead of one second of all the replicas' work delays a tenant by so many seconds.
 GAIN = 60.0
 _MEMORY = 1 - 1 / 128  # the weight left to the past at each request
+_BEHIND_SECONDS = 0.1  # Leads change a little all the time, and that must not swap two ranks.
 _PULL = 1 / 32  # towards a peer's count, at each of its messages
 _CLOSE_SECONDS = 0.25  # of delay. Closer than that, each pull would only cause another message
 
@@ -53,7 +54,17 @@ class TokenCounters:
         """`firsts` has each waiting tenant's earliest rank. One that starts to wait is put behind
         the others' first requests, and not behind their whole queues, however old those are."""
         last = max([rank for one, rank in firsts.items() if one in self._waiting], default=now)
-        start = self._level + min(last - now, 0) / self._seconds_per_byte
+        since = min(
+            [
+                now,
+                *[
+                    rank - _BEHIND_SECONDS
+                    for one, rank in firsts.items()
+                    if one not in self._waiting
+                ],
+            ]
+        )
+        start = self._level + min(last - since, 0) / self._seconds_per_byte
         for flow in firsts:
             account = self._account(flow)
             least = self._least if flow in self._waiting else start

@@ -10,10 +10,12 @@ import msgspec
 import pytest
 
 from tests.support.gateways import TOKEN, chat
+from tests.support.tenants import tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import free_port, until
-from warmgate.gateway.cluster import peer_link, peers, unknown_upstreams
+from warmgate.gateway.cluster import outbox, peer_link, peers, unknown_upstreams
 from warmgate.routing.protocol.peer_messages import PEER_PROTOCOL, Began, decode_batch, encode_batch
+from warmgate.routing.protocol.tenants import TenantLimits
 
 SYSTEM = "A long system prompt. " * 400
 
@@ -157,7 +159,7 @@ async def test_the_overshoot_is_bounded_by_what_others_admit_in_one_batch(rig, e
     engine.holds()
     requests = [group[0].later() for _ in range(3)]
     await until(lambda: all(gateway.load == 3 for gateway in group))
-    monkeypatch.setattr(peers, "next_batch_due", lambda due, now: now + 600)
+    monkeypatch.setattr(outbox, "next_batch_due", lambda due, now: now + 600)
     requests += [gateway.later() for gateway in group for _ in range(10)]
     await until(lambda: len(engine.seen) + sum(gateway.queued for gateway in group) == 33)
     assert 5 <= len(engine.seen) <= 5 + (3 - 1) * 2
@@ -220,3 +222,18 @@ async def test_an_upstream_that_only_a_peer_keeps_using_is_named(rig, engine, ca
 
         assert not await is_named()
         await until(is_named)
+
+
+async def test_a_greeting_may_be_larger_than_the_backlog(rig, engine, monkeypatch):
+    monkeypatch.setattr(peer_link, "MAX_BACKLOG_BYTES", 2000)
+    tenants = [tenant("a", limits=TenantLimits(concurrent_requests=40))]
+    [first] = await rig.peers(1, engine, tenants=tenants)
+    engine.holds()
+    key = {"Authorization": "Bearer sk-a"}
+    running = [first.later(chat(str(n), *"a" * 100), headers=key) for n in range(40)]
+    await until(lambda: len(engine.seen) == 40)
+    second = await rig.gateway(engine, env=TOKEN, peers=[first.url], tenants=tenants)
+    await until(lambda: second.load == 40)
+    assert (await second.post(headers=key)).status == 429
+    for request in running:
+        request.cancel()
