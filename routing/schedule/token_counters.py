@@ -54,20 +54,12 @@ class TokenCounters:
         """`firsts` has each waiting tenant's earliest rank. One that starts to wait is put behind
         the others' first requests, and not behind their whole queues, however old those are."""
         last = max([rank for one, rank in firsts.items() if one in self._waiting], default=now)
-        since = min(
-            [
-                now,
-                *[
-                    rank - _BEHIND_SECONDS
-                    for one, rank in firsts.items()
-                    if one not in self._waiting
-                ],
-            ]
-        )
-        start = self._level + min(last - since, 0) / self._seconds_per_byte
+        # Several may have started to wait since the last call, and all go behind the others.
+        new = [rank - _BEHIND_SECONDS for one, rank in firsts.items() if one not in self._waiting]
+        start = self._level + min(last - min([now, *new]), 0) / self._seconds_per_byte
         for flow in firsts:
             account = self._account(flow)
-            least = self._least if flow in self._waiting else start
+            least = self._least if flow in self._waiting else max(self._least, start)
             account.served = max(account.served, least)
         self._waiting = firsts
         self._level = min([self._accounts[one].served for one in firsts], default=self._level)
