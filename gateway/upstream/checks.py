@@ -33,6 +33,11 @@ class _Unwell(Exception):
     pass
 
 
+def _about(seconds: float) -> float:
+    """Endpoints that came with one table would otherwise all be asked at the same moments."""
+    return seconds * random.uniform(0.1, 1.5)
+
+
 class Watcher:
     def __init__(self, endpoint: Endpoint, router: Router, on_reading: Callable[[], None]) -> None:
         self._endpoint = endpoint
@@ -135,7 +140,7 @@ class Watcher:
             raise _Unwell(f"answers {status} on /health")
         if is_urgent or time.monotonic() >= self._models_due:
             cards = await self._read_cards()
-            self._models_due = time.monotonic() + _MODELS_SECONDS
+            self._models_due = time.monotonic() + _about(_MODELS_SECONDS)
         is_old = time.monotonic() - endpoint.replica.read_at >= _METRICS_SECONDS * random.uniform(
             0.8, 1.5
         )
@@ -166,7 +171,7 @@ class Watcher:
         with contextlib.suppress(OSError):
             status, page = await self._endpoint.ask("/metrics", _TIMEOUT_SECONDS)
         if status != 200:
-            pause = _NO_METRICS_SECONDS if status == 404 else 0
+            pause = _about(_NO_METRICS_SECONDS) if status == 404 else 0
             replica.read_at, replica.unowned = time.monotonic() + pause, 0
         else:
             reading = read_metrics(page.decode(errors="replace"), replica.owned_peak)
