@@ -142,6 +142,7 @@ def _never(*_: object) -> bool:
 
 _POLICY = "calm", "peak", "retrieval", "hot prefix", "bursts", "long sessions", "traces"
 _PEAK = "peak", "peak, 8 gateways", "traces"
+_FAST = "peak, 8 gateways", "fast traces"
 # What switches each rule off, below `warmgate.routing`, and the cases in which it may matter.
 RULES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
     "pacing": ({"balance.replica.Replica.is_paced": False}, _PEAK),
@@ -154,6 +155,8 @@ RULES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
         {"schedule.dispatch.Cycle._may_leave": _never},
         ("peak, 8 gateways", "few places", "high priority"),
     ),
+    "notice": ({"schedule.dispatch.Cycle._yields_to_peers": _never}, _FAST),
+    "impatience": ({"schedule.score.IMPATIENCE": 0}, _FAST),
     "forecast": ({"schedule.overload.Forecast.wait": lambda *_: 0.0}, ("overload",)),
     "window": ({"balance.window.Window.update": _never}, ("whole answers",)),
     "trust": ({"balance.trust.Trust.learn": _never}, ("dropped text",)),
@@ -176,12 +179,16 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.rules) - RULES.keys():
         parser.error(f"there is no rule {unknown.pop()}. Name some of: {', '.join(RULES)}")
-    traces = {path.stem: replayed(path, 1.2, 800) for path in args.trace}
-    cases = CASES | traces
+    fleet: dict[str, Any] = {"replicas": [HARDWARE] * 8, "gateways": 4, "speed": 10}
+    groups = {
+        "traces": {path.stem: replayed(path, 1.2, 800) for path in args.trace},
+        "fast traces": {f"{p.stem}, fast": replayed(p, 2.5, 2000, **fleet) for p in args.trace},
+    }
+    cases = CASES | groups["traces"] | groups["fast traces"]
     with_all = functools.cache(lambda case, seed: cases[case](seed))
     for rule in args.rules:
         switches, names = RULES[rule]
-        for case in (one for name in names for one in (traces if name == "traces" else [name])):
+        for case in (one for name in names for one in groups.get(name, [name])):
             on = [with_all(case, seed) for seed in args.seeds]
             with contextlib.ExitStack() as stack:
                 for target, value in switches.items():

@@ -3,6 +3,9 @@
 A replica is free when it has room and is about to run out of prefill. A request gets its home if
 that is free, or else another replica once the wait at home has outgrown its `stay`. That takes a
 few sums. Every gateway does the same ones for the requests of all gateways, and sends only its own.
+
+Two gateways can still take the same replica, each before it has heard of the other's choice. That
+is costly for a long prompt, so it first gives notice, and goes when the peers could have answered.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +13,14 @@ from math import inf
 
 from ..balance.replica import Replica
 from ..balance.router import Router
+from ..protocol.peer_messages import BATCH_SECONDS
 from .queue import PEER_SECONDS, Entry, Queue, Waiting, by_rank
 from .score import SHORTLIST, Capacity, Score, is_paced
 
 # A request that has turned a free replica down is asked again once its wait has grown so much.
 _BACK_OFF = 1.25
 _DECLINES_AT_ONCE = 2  # Each costs as much as a decision, and other work waits meanwhile.
+_NOTICE_SECONDS = 1.5 * BATCH_SECONDS  # The engine still has work meanwhile.
 _TICK = 1e-4  # With this, a timer that is set for a moment finds that moment past.
 
 
@@ -37,6 +42,7 @@ class Cycle:
         self._spare = inf  # The places that their priority may take.
         self._left, queue.left_to_peers = queue.left_to_peers, {}
         self._declined: list[tuple[Score, float]] = []
+        self._moved: list[Score] = []  # These give notice of a new home.
 
     def run(self, pushed: tuple[int, float]) -> Iterator[Score]:
         """Yields each of our requests that is to go. The caller sends it before the next."""
@@ -63,11 +69,16 @@ class Cycle:
             if not isinstance(entry, Waiting):
                 self._leave_to_peer(entry, home, free)
             elif score := self._offer(entry, free):
-                yield score
+                if not self._is_pushed and self._yields_to_peers(score, free):
+                    score.home.promise(score.work, 0, now)
+                else:
+                    yield score
                 self._spare -= 1
             self._find_free()
         for score, least_stay in self._declined:
             score.enter(queue, least_stay)
+        for score in self._moved:
+            score.enter(queue)
         busy = (c for c in self._capacities.values() if c.budget < 0)
         self._wake_in(min([-c.budget / c.replica.prefill.speed for c in busy], default=inf))
 
@@ -142,6 +153,21 @@ class Cycle:
         self._declined.append((score, _BACK_OFF * wait))
         self._wait(one, home, fits)
         return None
+
+    def _yields_to_peers(self, score: Score, free: Capacity) -> bool:
+        """Until they have heard of it, and those of theirs that go before it have gone."""
+        one, home, prefill = score.waiting, score.home, score.home.replica.prefill
+        is_long = home.budget != inf and score.work > 2 * prefill.lead * prefill.speed
+        if is_long and self._queue.peers and one.ticket.streamed:
+            left = one.home_since + _NOTICE_SECONDS - self._now
+            # While the home that it has named is free, it may still change its mind at no cost.
+            if one.replica not in (free.replica, home.replica):
+                self._moved.append(score)
+                left = _NOTICE_SECONDS
+            if left > 0:
+                self._wake_in(left)
+                return True
+        return home.promised > 0 and score.work > home.budget
 
     def _wait(self, entry: Entry, home: Capacity, fits: bool) -> None:
         home.ahead += entry.work

@@ -52,6 +52,7 @@ class Waiting(Entry):
     cause: Cause | None = None
     own_rank: float = inf
     delay: float = 0.0  # For its tenant's lead. This and `own_rank` add up to its rank.
+    home_since: float = 0.0
     is_overdue: bool = False
     blocked_since: float = inf  # Since then it has been its turn at a replica with no room for it.
     shortlist: Sequence[Replica] = ()  # Its cheapest replicas, when it was last scored.

@@ -18,6 +18,8 @@ HANDICAP = 30.0
 TINY = 1 / 16
 # A request goes right after the one that computes its prefix, if that has so many times its work.
 FOLLOWS_AT = 4
+# A request gives this part of the time that it has waited for a free replica as warm as any.
+IMPATIENCE = 0.25
 # In a large fleet, a waiting request is scored against only twice so many replicas.
 SHORTLIST = 6
 
@@ -113,7 +115,7 @@ class Score:
         self, router: Router, one: Waiting, capacities: list[Capacity], is_pushed: bool, now: float
     ) -> None:
         prompt, replicas = one.ticket.prompt, [each.replica for each in capacities]
-        self.waiting, self.capacities = one, capacities
+        self.waiting, self.capacities, self._now = one, capacities, now
         self.weighing = weighing = router.weigh(prompt, replicas, now)
         self._costs = _costs(one.ticket, weighing)
         size, per_byte = prompt.size, 1 / replicas[0].scale.bytes_per_token
@@ -121,25 +123,29 @@ class Score:
             size <= c.room or (c.room >= 0 and c.replica.fits(prompt, c.room)) for c in capacities
         ]
         has_choice, blocked, totals = any(fits), max(0, now - one.blocked_since), []
-        for capacity, cost, fit in zip(capacities, self._costs, fits, strict=True):
+        blocks, best = weighing.cached_blocks, max(weighing.cached_blocks)
+        for capacity, cost, fit, cached in zip(capacities, self._costs, fits, blocks, strict=True):
             wait: float = capacity.ahead
             if fit and now < capacity.replica.failing_until:  # It is free because it fails.
                 wait = max([other.ahead for other in capacities])
+            elif fit and capacity.budget >= 0 and cached == best:
+                wait -= IMPATIENCE * (now - one.queued_at) * capacity.replica.prefill.speed
             elif not fit and has_choice:
                 # Nobody knows when room will come, so it is taken to be as far off as it has been.
                 may_wait = capacity.budget != inf and not is_pushed
                 wait += blocked * capacity.replica.prefill.speed if may_wait else inf
             totals.append(cost + wait * per_byte)
         self.chosen = chosen = cheapest(weighing.request, weighing.candidates, totals)
-        self.home = capacities[chosen]
+        self.home, self.work = capacities[chosen], size - prompt.size_of(blocks[chosen])
         self.can_go = fits[chosen] and (is_pushed or self.home.budget >= 0)
 
     def enter(self, queue: Queue, least_stay: float = 0.0) -> None:
         """Writes the request's entry. Its own rank never gets worse, so its turn must come."""
         one, prompt, replica = self.waiting, self.waiting.ticket.prompt, self.home.replica
         blocks, best = self.weighing.cached_blocks, max(self.weighing.cached_blocks)
-        queue.unrank(one)
-        one.replica, one.work = replica, prompt.size - prompt.size_of(blocks[self.chosen])
+        if queue.unrank(one) is not replica:
+            one.home_since = self._now
+        one.replica, one.work = replica, self.work
         one.need = replica.index.unpinned_bytes(prompt)
         one.need_elsewhere = prompt.size - prompt.size_of(min(blocks))
         if replica.is_too_short_for(prompt.size):

@@ -196,6 +196,57 @@ def test_a_replica_is_left_to_a_peers_cheaper_request_whatever_its_clock_says():
     assert large.lease
 
 
+@pytest.mark.parametrize(("size", "goes"), [(SECOND, False), (200, True)])
+def test_only_a_prompt_that_leaves_the_replica_free_may_get_there_before_a_peers_cheaper(
+    size, goes
+):
+    ours, theirs = Pool().measure(), Pool().measure()
+    running, later = ours.ask(SECOND), ours.ask(size)
+    theirs.ask(SECOND), theirs.ask(20)
+    ours.hear(theirs)
+    ours.wait(1)
+    ours.first_token(running)
+    assert bool(later.lease) == goes
+    theirs.wait(1)
+    ours.hear(theirs)
+    ours.wait(0)
+    assert later.lease
+
+
+def two_gateways_before_a_free_replica(sizes, streamed=True):
+    """Each has a request that waits for replica 0, and has heard of the other's. Then replica 1
+    runs dry, and each takes it that the other's request will stay where it is."""
+    pools = [Pool(2).measure() for _ in sizes]
+    for pool in pools:
+        pool.router.begin(pool.prompt(9 * SECOND), True, pool.replicas[0], 0, pool.now)
+    running = [p.router.begin(p.prompt(20 * SECOND), True, p.replicas[1], 0, p.now) for p in pools]
+    tickets = [pool.ask(size, "", streamed) for pool, size in zip(pools, sizes, strict=True)]
+    for pool, other in zip(pools, reversed(pools), strict=True):
+        told = other.scheduler.queues["m"].tell(other.now)
+        told.first[0].stay = inf
+        pool.scheduler.hear("peer", told, pool.now)
+    for pool, lease in zip(pools, running, strict=True):
+        pool.router.release(lease, 0, pool.now)
+        pool.wait(0)
+    return pools, tickets
+
+
+def test_two_long_prompts_at_two_gateways_do_not_take_the_same_replica():
+    pools, (cheaper, dearer) = two_gateways_before_a_free_replica([SECOND, 2 * SECOND])
+    for pool, other in zip(pools, reversed(pools), strict=True):
+        pool.wait(BATCH_SECONDS)
+        pool.hear(other)
+    for pool in pools:
+        pool.wait(BATCH_SECONDS)
+    assert cheaper.lease.replica.id == "1" and not dearer.lease
+
+
+@pytest.mark.parametrize(("size", "streamed"), [(200, True), (SECOND, False)])
+def test_a_request_that_leaves_a_replica_free_takes_it_without_notice(size, streamed):
+    _, tickets = two_gateways_before_a_free_replica([size, size], streamed)
+    assert all(ticket.lease for ticket in tickets)
+
+
 def test_sparse_news_goes_at_once_and_a_flood_in_batches():
     def sent_at(moments):
         due, sent = 0.0, []
