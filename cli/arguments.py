@@ -133,7 +133,9 @@ def _line(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
     _file(parser, "the models to serve, or a --config file of vLLM's")
     parser.add_argument("--replicas", type=_whole(1, 10_000), metavar="N", help="(default: 1)")
-    parser.add_argument("--engine", choices=["vllm", "sim"], help="sim needs no model and no vLLM")
+    parser.add_argument(
+        "--engine", type=str.lower, choices=["vllm", "sim"], help="sim needs no model and no vLLM"
+    )
     _listening(parser)
     parser.add_argument(
         "--control-port",

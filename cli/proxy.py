@@ -13,9 +13,10 @@ from ..engine.config.spec import Config
 from ..engine.node.paths import state_folder
 from ..gateway import process
 from ..gateway.app import Gateway
-from ..gateway.cluster.discovery import Discovery
+from ..gateway.cluster.discovery import Discovery, is_this_machine_alone
 from ..routing.balance.policies import PolicyError, load_policy
 from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, secret_for_each
+from ..routing.protocol.store_address import NEEDS_STORE
 from ..routing.protocol.table import DEFAULT_MAX_REQUESTS, RoutingSettings, Table
 from .failure import BadUsage
 from .listening import check_access_log, checked_keys, listen, start_logging, urls, with_keys_apart
@@ -42,6 +43,9 @@ def run(args: argparse.Namespace) -> None:
     keys = checked_keys(host, args.no_auth, settings.tenants)
     if peers and not keys.cluster_tokens:
         raise BadUsage(f"--peer needs {CLUSTER_TOKEN_VARIABLE}, the same secret on every gateway.")
+    spans_machines = not is_this_machine_alone(peers)
+    if spans_machines and file.config.keeps_data_locally:
+        raise BadUsage(f"{NEEDS_STORE}.")
     check_access_log(settings.gateway)
     listener = listen(host, settings.gateway.port if args.port is None else args.port)
     logging.getLogger(__name__).info("Listening on %s port %d", *listener.getsockname()[:2])
@@ -50,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
 
     async def source(gateway: Gateway, _: object) -> None:
         await asyncio.gather(
-            discovery.follow(gateway.apply), _follow_file(args, file, discovery, gateway)
+            discovery.follow(gateway.apply),
+            _follow_file(args, file, discovery, gateway, spans_machines),
         )
 
     process.run(listener, keys, discovery.key_for, source, state_folder())
@@ -61,7 +66,11 @@ def _load(path: Path) -> Config:
 
 
 async def _follow_file(
-    args: argparse.Namespace, file: FileWatch, discovery: Discovery, gateway: Gateway
+    args: argparse.Namespace,
+    file: FileWatch,
+    discovery: Discovery,
+    gateway: Gateway,
+    spans_machines: bool,
 ) -> None:
     if not args.config:
         return
@@ -74,7 +83,7 @@ async def _follow_file(
         discovery.publish(gateway.apply)
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, file.ask)
-    await file.follow(publish)
+    await file.follow(publish, lambda: spans_machines)
 
 
 def _table_of(file: FileWatch, policy: str | None) -> Table:

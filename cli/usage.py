@@ -10,13 +10,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
-
 from ..engine.config.config_file import load_store
 from ..engine.node.paths import state_folder
 from ..gateway.store.backend import Backend, StoreError
 from ..gateway.store.files import FIRST_FILE, file_of, owners
 from ..gateway.store.store import open_store
+from ..gateway.store.usage import shown
+from ..routing.protocol.store_address import NO_STORE
 from .failure import Failure
 from .tables import print_table
 
@@ -30,6 +30,8 @@ _NO_FILE = (
 
 def run(args: argparse.Namespace) -> None:
     url, file = load_store(args.config) if args.config else None, _file(args.config)
+    if url == NO_STORE:
+        raise Failure(f"{args.config} has `store: none`, so no usage is kept.")
     if url or _exists(file):
         rows = asyncio.run(_read(open_store(url, file), args.since))
         hint = "" if rows else f"No usage is recorded{f' since {args.since}' * bool(args.since)}."
@@ -66,25 +68,23 @@ async def _read(store: Backend, since: date | None) -> list[dict[str, Any]]:
         async with contextlib.aclosing(store):
             for day in sorted(day for day in await store.days() if day >= str(since or "")):
                 for one in sorted(await store.read_usage(day), key=lambda u: (u.tenant, u.model)):
-                    rows.append(
-                        {"tenant": one.tenant, "model": one.model, "day": day} | asdict(one)
-                    )
-                    if not one.estimated_requests:
-                        del rows[-1]["estimated_requests"]
+                    rows.append({"day": day} | shown(one))
     except StoreError as error:
         raise Failure(f"The store {store.name} cannot be used: {error}.") from None
     return rows
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
+    has_audio = any("audio_seconds" in row for row in rows)
+    counts = [*_COUNTS, *["audio_seconds"] * has_audio]
     lines = [
         [row["day"], _printable(row["tenant"]), _printable(row["model"])]
-        + [f"{row.get(name, 0):,}" for name in _COUNTS]
+        + [f"{row.get(name, 0):,}" for name in counts]
         for row in rows
     ]
-    sums = [f"{sum(row.get(name, 0) for row in rows):,}" for name in _COUNTS]
+    sums = [f"{sum(row.get(name, 0) for row in rows):,}" for name in counts]
     headings = "DAY TENANT MODEL REQUESTS PROMPT CACHED COMPLETION ESTIMATED".split()
-    print_table(headings, [*lines, ["total", "", "", *sums]])
+    print_table([*headings, *["AUDIO_SECONDS"] * has_audio], [*lines, ["total", "", "", *sums]])
 
 
 def _printable(name: str) -> str:

@@ -67,12 +67,12 @@ class Gateway:
         self.catalog = catalog = Catalog(router, outbox, upstream_key, self._on_catalog_change)
         self.queues = queues = Queues(catalog, router, outbox)
         self.quotas = quotas = Quotas(outbox)
-        self.peers = Peers(router, outbox, catalog, queues, quotas, keys, session)
+        self.store = store = Store(state_folder)
+        self.ledger = Ledger(store, quotas.hear_day)
+        self.peers = Peers(router, outbox, catalog, queues, quotas, self.ledger, keys, session)
         self.metrics = Metrics(catalog, queues, self.buffers, self.peers)
         self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
-        self.store = store = Store(state_folder)
-        self.ledger = Ledger(store, quotas.hear_day)
         self.metrics.registry.register(UsageCounter(store, self.ledger))
         self.adapters = adapters = Adapters(catalog)
         self.metrics.registry.register(counts := AdapterCounts(catalog, adapters))
@@ -131,7 +131,9 @@ class Gateway:
         self.metrics.tidy(time.monotonic())
         self.access_log.open(table.gateway.access_log)
         self.store.apply(table)
-        self.pipeline.counts_tokens = self.store.is_on or bool(table.gateway.access_log)
+        self.pipeline.counts_tokens = self.store.is_on or bool(
+            table.tenants or table.gateway.access_log
+        )
 
     def close(self) -> None:
         self._watchers.keep(())
@@ -140,12 +142,13 @@ class Gateway:
         self.access_log.open(None)
 
     def count_refusal(self, refusal: Refusal) -> None:
-        self.metrics.count_unrouted(outcome_of_refusal(refusal.status))
+        self.metrics.count_unrouted(outcome_of_refusal(refusal))
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         client, settings = cast(ClientConnection, http.protocol), self.catalog.table.gateway
         path = http.raw_path if http.raw_path in FORWARDED else http.path.rstrip("/")
         route, request = FORWARDED.get(path) if http.method == "POST" else None, None
+        id = headers.request_id(http)
         try:
             client.begin_request(http, settings.limits)
             if not self.keys.required and path not in ANY_HOST:
@@ -155,7 +158,7 @@ class Gateway:
                     raise ConnectionResetError
                 keep_alive = http.keep_alive and not self.own_routes.draining
                 writer = Writer(client, client.transport, http.version, keep_alive)
-                id, now = headers.request_id(http), time.monotonic()
+                now = time.monotonic()
                 request = Request(
                     http, route, settings, writer, client.body, id=id, started=now, path=route.path
                 )
@@ -164,11 +167,10 @@ class Gateway:
                 response = await self.own_routes.answer(http, path)
         except Refusal as refusal:
             self.count_refusal(refusal)
-            response = refusal.response(dialect_of(path))
+            response = refusal.response(dialect_of(path), id)
         finally:
             client.end_request()
         if type(response) is not Written and not response.prepared:
-            id = request.id if request else headers.request_id(http)
             response.headers.update(headers.cors(http, settings.cors_origins))
             for name in dialect_of(path).id_headers:
                 response.headers[name] = id.encode(errors="replace").decode()

@@ -35,8 +35,10 @@ class Refusal(Exception):
         kind = self.code if self.code == "insufficient_quota" else _TYPES.get(self.status, kind)
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
-    def response(self, dialect: Chat = CHAT) -> web.Response:
-        return json_response(dialect.error_body(self.error), self.status, self.headers)
+    def response(self, dialect: Chat = CHAT, id: str = "") -> web.Response:
+        return json_response(
+            dialect.error_body(self.error, self.status, id), self.status, self.headers
+        )
 
 
 def json_response(
@@ -68,7 +70,7 @@ def no_background(param: str | None = None) -> Refusal:
 def no_stored_responses(param: str | None = None) -> Refusal:
     instead = (
         "Set `responses.keep_days` in the gateway's file to have them, or send the whole "
-        "conversation in `input`."
+        "conversation in `input` with `store: false`."
     )
     return not_supported("Stored responses are off, and so", instead, param)
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from . import response_routes
 from .cluster.adapters import Adapters
@@ -59,7 +59,9 @@ class OwnRoutes:
             check_method(request, "GET", "HEAD", "OPTIONS")
             if path == "/metrics":
                 check_scraper(self._keys, request)
-            return self._open_route(path)
+                page = await self._metrics.page()
+                return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+            return self._probe(path)
         if path in PAGE_PATHS:
             check_admin(authenticate_browser(self._keys, request))
             check_method(request, "GET", "HEAD")
@@ -83,6 +85,9 @@ class OwnRoutes:
             return await response_routes.answer(self._store, request, path, tenant.name)
         if path == "/v1/realtime":
             raise not_supported("The realtime WebSocket is", "Upload to /v1/audio/transcriptions.")
+        if path in FORWARDED and request.headers.get("Upgrade", "").lower() == "websocket":
+            # Codex tries a WebSocket first, and takes this very status for the sign to use HTTP.
+            raise Refusal(426, "websocket_not_supported", "This route takes only POST, over HTTP.")
         if path in FORWARDED:
             check_method(request, "POST")
         message = f"There is no such route. These are served: {', '.join([_MODELS, *FORWARDED])}."
@@ -96,11 +101,7 @@ class OwnRoutes:
         page = {"has_more": False, "first_id": first, "last_id": last}
         return {"object": "list", "data": list(map(for_anthropic, cards)), **page}
 
-    def _open_route(self, path: str) -> web.Response:
-        if path == "/metrics":
-            self._metrics.tidy(time.monotonic())
-            page = generate_latest(self._metrics.registry)
-            return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    def _probe(self, path: str) -> web.Response:
         if path != "/livez":
             self.probed_at = time.monotonic()
         if path == "/livez" or self.ready:

@@ -56,6 +56,8 @@ async def serving(
                 gateway.peers.keep_alive,
                 gateway.metrics.measure_lag,
                 gateway.ledger.keep_in_step,
+                gateway.store.keep_swept,
+                gateway.store.keep_others_swept,
                 functools.partial(
                     gateway.clients.watch, lambda: gateway.pipeline.admission.waiting > 0
                 ),
@@ -68,6 +70,7 @@ async def serving(
         finally:
             server.close()
             chores.keep(())
+            await gateway.peers.hand_over_usage()
             http.pre_shutdown()
             gateway.peers.close()
             await http.shutdown(0.1)

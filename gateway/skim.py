@@ -26,6 +26,8 @@ class Fields(Struct):
     prompt_cache_key: Raw = Raw()
     previous_response_id: Raw = Raw()
     background: Raw = Raw()
+    conversation: Raw = Raw()
+    context_management: Raw = Raw()
     store: Raw = Raw()
     kv_transfer_params: Raw = Raw()
     ec_transfer_params: Raw = Raw()

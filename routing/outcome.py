@@ -99,7 +99,7 @@ class Refused(Struct, frozen=True):
 
 
 class Spare(Struct, frozen=True):
-    """A model that the request's route falls back on."""
+    """Another model of the request's route. One that it has left for a trouble cannot answer."""
 
     can_answer: bool  # It serves, or is about to.
     is_no_longer: bool  # Its context is known to be no longer than the present model's.
@@ -157,6 +157,7 @@ class Outcome(Struct, frozen=True):
     budget: Budget = Budget()
     is_fault: bool = False  # It counts against the replica, if another one then answers.
     fallback: tuple[int, Fallback] | None = None  # Which of the spares takes over, and why.
+    is_passing: bool = False  # It fails for a reason that another model in trouble would not have.
 
 
 def outcome(
@@ -207,7 +208,8 @@ def _give_up(
         for position, spare in enumerate(spares):
             if spare.can_answer and not (why is Fallback.TOO_LONG and spare.is_no_longer):
                 return Outcome(Step.FALL_BACK, history, budget, is_fault, (position, why))
-    return Outcome(Step.FAIL, history, budget, is_fault)
+    is_passing = why is Fallback.TOO_LONG and not all(spare.is_no_longer for spare in spares)
+    return Outcome(Step.FAIL, history, budget, is_fault, is_passing=is_passing)
 
 
 def _why_fall_back(own_status: int, error: EngineError | None) -> Fallback | None:

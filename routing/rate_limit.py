@@ -11,6 +11,7 @@ from .protocol.peer_messages import Spent
 from .protocol.tenants import TenantLimits
 
 DAY_SECONDS = 86400
+_ASSUMED_REPLY_TOKENS = 256.0
 _BUSY_SECONDS = 1.0  # nobody knows when a running request will end
 
 LimitName = Literal[
@@ -21,6 +22,7 @@ LimitName = Literal[
 class Denial(NamedTuple):
     limit: LimitName
     seconds: float  # until it would be let in
+    is_final: bool = False  # Nothing but the day's end will change it.
 
 
 class Account:
@@ -32,9 +34,10 @@ class Account:
         # What is missing from each bucket, which stays true when a limit is changed.
         self.requests = self.tokens = 0.0
         self.day = self.today = 0  # the UTC day's number, and its tokens
-        self.running = 0
-        self._running_at: dict[str, int] = {}  # by peer
-        self._running_at_peers = 0
+        self.running = self.reserved = 0  # Here: requests, and the tokens that they may take.
+        self.usual_reply = _ASSUMED_REPLY_TOKENS
+        self._at_peers: dict[str, tuple[int, int]] = {}  # The same two.
+        self._running_at_peers = self._reserved_at_peers = 0
         self._now = self._date = self._day_ends = 0.0
 
     def set_limits(self, limits: TenantLimits) -> None:
@@ -62,7 +65,7 @@ class Account:
         """For a request with so many tokens of prompt. Of two limits, it names the longer wait."""
         limits, found = self.limits, None
         if limits.tokens_per_day and self.today >= limits.tokens_per_day:
-            return Denial("tokens_per_day", self.seconds_left_today)
+            return Denial("tokens_per_day", self.seconds_left_today, is_final=True)
         if (limit := limits.requests_per_minute) and (over := self.requests + 1 - limit) > 0:
             found = Denial("requests_per_minute", 60 * over / limit)
         # A prompt larger than the bucket waits for a full one, or it could never be sent.
@@ -74,16 +77,23 @@ class Account:
                 found = Denial("tokens_per_minute", seconds)
         if not found and limits.concurrent_requests and self._free_places() <= 0:
             return Denial("concurrent_requests", _BUSY_SECONDS)
+        if not found and self._left_today() <= 0:  # Running requests may yet take less.
+            return Denial("tokens_per_day", _BUSY_SECONDS)
         return found
 
-    def room(self, tokens: int) -> float:
+    def room(self, tokens: int, reply: int = 0) -> float:
         """How many such requests could be let in now."""
         requests, per_minute = self.limits.requests_per_minute, self.limits.tokens_per_minute
         return min(
             requests - self.requests if requests else math.inf,
             (per_minute - self.tokens) / tokens if per_minute else math.inf,
             self._free_places(),
+            self._left_today() / (tokens + reply),
         )
+
+    def _left_today(self) -> float:
+        limit = self.limits.tokens_per_day or math.inf
+        return limit - self.today - self.reserved - self._reserved_at_peers
 
     def _free_places(self) -> float:
         limit = self.limits.concurrent_requests or math.inf
@@ -98,7 +108,14 @@ class Account:
     def total(self) -> Spent:
         """For a peer that has just linked. It may know some of this, or all."""
         return Spent(
-            self.tenant, self.requests, self.tokens, self.today, self.day, self.running, True
+            self.tenant,
+            self.requests,
+            self.tokens,
+            self.today,
+            self.day,
+            self.running,
+            self.reserved,
+            True,
         )
 
     def hear(self, peer: str, spent: Spent) -> None:
@@ -110,9 +127,12 @@ class Account:
         else:
             self.spend(spent.requests, spent.tokens, today)
         self.forget(peer)
-        self._running_at[peer] = spent.running
+        self._at_peers[peer] = spent.running, spent.reserved
         self._running_at_peers += spent.running
+        self._reserved_at_peers += spent.reserved
 
     def forget(self, peer: str) -> None:
         """Its running requests."""
-        self._running_at_peers -= self._running_at.pop(peer, 0)
+        running, reserved = self._at_peers.pop(peer, (0, 0))
+        self._running_at_peers -= running
+        self._reserved_at_peers -= reserved

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...routing.balance.policies import PolicyError, load_policy
 from ...routing.protocol.hosts import is_address
-from ...routing.protocol.store_address import parse_store
+from ...routing.protocol.store_address import NO_STORE, parse_store
 from .engine_args import SIZES, objection
 from .names import name_problems
 from .option_files import files_in, find
@@ -53,16 +53,20 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     gateway = config.gateway
     if gateway.access_log not in (None, "-"):
         gateway = replace(gateway, access_log=str(folder / str(gateway.access_log)))
-    variables = tuple(document.variables)
-    return replace(config, models=models, gateway=gateway, tenants=tenants, _variables=variables)
+    config = replace(config, store=_store_of(config), _variables=tuple(document.variables))
+    return replace(config, models=models, gateway=gateway, tenants=tenants)
 
 
 def load_store(path: Path) -> str | None:
     """From a file of `serve` or of `proxy`."""
     document = Document(path, Config, os.environ)
-    for where, problem in _store_problems(document.value.store):
+    for where, problem in _store_problems(document.value):
         raise document.error(where, problem)
-    return document.value.store
+    return _store_of(document.value)
+
+
+def _store_of(config: Config) -> str | None:
+    return NO_STORE if (config.store or "").strip().lower() == NO_STORE else config.store
 
 
 def _bind(model: ModelSpec, variables: Mapping[str, str]) -> ModelSpec:
@@ -118,7 +122,7 @@ def _problems(
                 how = "write a name or an address alone, with no scheme, port or path"
                 yield ("gateway", key, index), f'{how}. "*.example.com" stands for many names.'
     yield from _policy_problems(("routing", "policy"), config.routing.policy)
-    yield from _store_problems(config.store)
+    yield from _store_problems(config)
     yield from name_problems(models, config.routes, document.line)
     for index, model in enumerate(models):
         here = ("models", index)
@@ -131,7 +135,14 @@ def _problems(
             yield (*here, *where), problem
 
 
-def _store_problems(url: str | None) -> Iterator[tuple[Where, str]]:
+def _store_problems(config: Config) -> Iterator[tuple[Where, str]]:
+    if (url := _store_of(config)) == NO_STORE:
+        needs = {"responses": config.responses}
+        limits = [tenant.limits for tenant in config.tenants if tenant.limits]
+        lasting = {"tokens_per_day": any(one.tokens_per_day for one in limits)}
+        for name in (name for name, is_set in (needs | lasting).items() if is_set):
+            yield ("store",), f"`none` keeps nothing, and `{name}` needs a store. Drop one of them."
+        return
     try:
         if url is not None:
             parse_store(url)

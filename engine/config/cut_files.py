@@ -63,7 +63,7 @@ def _lines(tenant: yaml.MappingNode) -> _Lines:
         if isinstance(value, yaml.MappingNode) and not value.flow_style:
             inner = (one.value.replace("-", "_") for one, its in value.value if its.value != "")
             lines += [(key.value, name) for name in inner]
-        elif key.value == "priority" and value.value == "low":
+        elif key.value == "priority" and str(value.value).lower() == "low":
             lines.append(("low",))
         elif value.value != "":
             lines.append((key.value,))

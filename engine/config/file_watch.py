@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 from msgspec.structs import replace
 
+from ...routing.protocol.store_address import NEEDS_STORE
 from ...routing.protocol.tenants import carry_over
 from .cut_files import CutFiles
 from .errors import FileError
@@ -81,13 +82,15 @@ class FileWatch:
     def ask(self) -> None:
         self._poller.asked.set()
 
-    async def follow(self, on_look: Callable[[bool], None]) -> None:
+    async def follow(
+        self, on_look: Callable[[bool], None], spans_machines: Callable[[], bool] = bool
+    ) -> None:
         """After each look at the file, `on_look` is told whether a signal has put it in force."""
         async for content in self._poller:
-            self._poller.is_due = not await self.reload(content)
+            self._poller.is_due = not await self.reload(content, spans_machines())
             on_look(self._poller.was_asked and not (self._poller.is_due or self.note))
 
-    async def reload(self, content: bytes | str) -> bool:
+    async def reload(self, content: bytes | str, spans_machines: bool = False) -> bool:
         """False if it is to be looked at again."""
         path = self._path
         assert path
@@ -102,8 +105,10 @@ class FileWatch:
             cut := await asyncio.to_thread(self._cut_files.problem, text, listed)
         ):
             return self._refuse(f"{path}: {cut}")
-        self.is_valid = True
         config = replace(config, tenants=carry_over(self.config.tenants, listed))
+        if spans_machines and config.keeps_data_locally and not self.config.keeps_data_locally:
+            return self._refuse(f"{path}: {NEEDS_STORE}.")
+        self.is_valid = True
         gone = {spec.name for spec in self.config.models} - {spec.name for spec in config.models}
         is_cut = config != self.config and self._in_force.startswith(content)
         if (gone or is_cut) and not self.is_still:

@@ -19,6 +19,7 @@ def schema() -> dict[str, Any]:
         own = section["properties"].items()
         section["properties"] = {k: _as_read(v) for k, v in own if not k.startswith("_")}
         section["additionalProperties"] = False
+    made["$defs"]["Config"]["patternProperties"] = {"^x-": {}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **made}
 
 
@@ -33,6 +34,8 @@ def _as_read(kind: dict[str, Any]) -> dict[str, Any]:
         return kind | {"anyOf": list(map(_as_read, kind["anyOf"]))}
     if kind.get("type") == "string":
         return kind | _PLAIN
+    if "enum" in kind:  # The letter case of a fixed word does not matter.
+        kind["enum"] = [case(w) for case in (str.lower, str.title, str.upper) for w in kind["enum"]]
     if "enum" in kind or kind.get("type") in ("integer", "number", "boolean"):
         default = {"default": kind.pop("default")} if "default" in kind else {}
         return {"anyOf": [kind, _VARIABLE], **default}

@@ -119,7 +119,8 @@ class ModelSpec(Struct, frozen=True):
     @property
     def weights(self) -> str:
         """The same for two versions of a model that could finish each other's answers."""
-        groups = group_flags(self.flags)
+        in_order = msgspec.to_builtins(self.engine_args, order="sorted")
+        groups = group_flags(msgspec.structs.replace(self, engine_args=in_order).flags)
         own = sorted(g for g in groups if any(w in option_name(g[0]) for w in _OF_THE_WEIGHTS))
         return xxh3_64_hexdigest(msgspec.json.encode([self.source, self.engine, own]))
 
@@ -127,7 +128,7 @@ class ModelSpec(Struct, frozen=True):
     def version(self) -> str:
         """It differs for two specs that do not run alike."""
         own = [getattr(self, key) for key in self._engines_keys]
-        return xxh3_64_hexdigest(repr(own).encode())
+        return xxh3_64_hexdigest(msgspec.json.encode(own, order="sorted"))
 
     def differences(self, other: "ModelSpec") -> list[str]:
         """The keys for which an engine that was started with this one cannot serve `other`.
@@ -200,6 +201,10 @@ class Config(Struct, frozen=True):
     store: str | None = None
     responses: ResponseSettings | None = None
     _variables: tuple[str, ...] = ()
+
+    @property
+    def keeps_data_locally(self) -> bool:
+        return self.store is None and bool(self.tenants or self.responses)
 
     @property
     def variables(self) -> tuple[str, ...]:

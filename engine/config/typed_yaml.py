@@ -124,6 +124,11 @@ class Document(Generic[T]):
         if any(isinstance(kind, types.StrType | types.LiteralType) for kind in kinds):
             if is_bare and re.fullmatch(r"\S+,", template):
                 raise scalars.Unclear("the comma would become part of the text. Delete it.")
+            words = (
+                w for kind in kinds if isinstance(kind, types.LiteralType) for w in kind.values
+            )
+            if text.lower() in words:
+                return text.lower()
             return text  # `3.10` and `on` stay what they are
         is_whole = any(isinstance(kind, types.IntType) for kind in kinds)
         return scalars.read_setting(text, str(where[-1]) if where else "", is_whole=is_whole)
@@ -139,8 +144,11 @@ class Document(Generic[T]):
         fields = _fields_of(kind.cls)
         plain = {}
         for key, child in self._pairs(node, where, respell=True):
+            if not where and key.lower().startswith("x_"):  # It only holds anchors, as in Compose.
+                continue
             if key not in fields:
-                raise self.error((*where, key), _unknown_key(key, list(fields), child))
+                hint = "" if where else " A key that only holds anchors must begin with `x-`."
+                raise self.error((*where, key), _unknown_key(key, list(fields), child) + hint)
             if child.tag != _NULL:
                 plain[key] = self._typed(child, fields[key].type, (*where, key))
         for name, field in fields.items():

@@ -26,7 +26,7 @@ class ControlServer:
         self._controller = controller
         self._tokens = SecretSet(tokens)
         app = web.Application(middlewares=[self._guard])
-        app.router.add_get(CONTROL_PATH, controller.gateways.serve)
+        app.router.add_get(CONTROL_PATH, self._gateway)
         app.router.add_get("/status", self._status)
         app.router.add_get("/logs", self._logs)
         app.router.add_get("/metrics", self._metrics)
@@ -54,6 +54,13 @@ class ControlServer:
             return await handler(request)
         except CallFailed as error:
             raise web.HTTPServiceUnavailable(text=str(error)) from None
+
+    async def _gateway(self, request: web.Request) -> web.StreamResponse:
+        gateways, remote = self._controller.gateways, request.remote or ""
+        if self._controller.refuses_gateway_at(remote):
+            gateways.refuse_for_lack_of_store(remote)
+            raise web.HTTPConflict()
+        return await gateways.serve(request)
 
     async def _status(self, request: web.Request) -> web.Response:
         return _json(views.status(self._controller))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
+from ...routing.protocol.hosts import is_loopback
 from ...routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE
+from ...routing.protocol.store_address import NEEDS_STORE
 from ...routing.protocol.table import ReplicaEntry, Table
 from ..config.file_watch import FileWatch
 from ..config.spec import Config, ModelSpec
@@ -95,7 +97,9 @@ class Controller:
         try:
             await self._adopt()
             await asyncio.gather(
-                self._keep_publishing(), self._keep_acting(), self.file.follow(on_look)
+                self._keep_publishing(),
+                self._keep_acting(),
+                self.file.follow(on_look, self._spans_machines),
             )
         finally:
             self.nodes.close()
@@ -129,11 +133,25 @@ class Controller:
                 await self.ray.write_notes(msgspec.json.encode(notes))
                 self._saved = notes
 
+    def refuses_gateway_at(self, address: str) -> bool:
+        """Its machine would keep a part of the usage to itself."""
+        return self.config.keeps_data_locally and not self._is_here(address)
+
+    def _is_here(self, address: str) -> bool:
+        return address == self.ray.address or is_loopback(address)
+
+    def _spans_machines(self) -> bool:
+        addresses = [link.remote for link in self.gateways.links.values()]
+        addresses += [node.info.address for node in self.nodes.alive if self.options.start_gateways]
+        return not all(map(self._is_here, addresses))
+
     async def _adopt(self) -> None:
         notes = await read_notes(self.ray)
         self.nodes.set_drains(notes.drained, notes.leaving)
         self.nodes.groups = read_groups()
         await self.nodes.refresh()
+        if self.config.keeps_data_locally and self._spans_machines():
+            raise CannotWork(f"{NEEDS_STORE}.")
         runs = await Run.find_all(self.nodes)
         adopted = [run.record.spec for run in runs]
         for spec in (*self._files.as_run(self.config.models, adopted), *adopted):

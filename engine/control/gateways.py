@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...routing.protocol.status import total
+from ...routing.protocol.store_address import NEEDS_STORE
 from ...routing.protocol.table import (
     CONTROL_PROTOCOL,
     Figures,
@@ -69,6 +70,7 @@ class Gateways:
         self.changed = asyncio.Event()
         self.table, self._published = b"", asyncio.Event()
         self._refused_at: dict[str, float] = {}  # By address, for speaking another protocol.
+        self._storeless_at: dict[str, float] = {}
         self._arrivals = Counter[str]()  # by model, since `load` was last asked
 
     @property
@@ -79,8 +81,11 @@ class Gateways:
     @property
     def of_other_releases(self) -> list[str]:
         """The addresses of gateways that get no table, and so know only the replicas they had."""
+        return self._lately(self._refused_at)
+
+    def _lately(self, refused_at: dict[str, float]) -> list[str]:
         oldest = self._clock.now() - _IN_USE_SECONDS / 4
-        return [remote for remote, at in self._refused_at.items() if at > oldest]
+        return [remote for remote, at in refused_at.items() if at > oldest]
 
     def _about(self, *urls: str) -> list[ReplicaReport]:
         reports = (link.report.replicas for link in self._fresh)
@@ -124,6 +129,8 @@ class Gateways:
             said.append(f"The gateway{'s' * (len(hosts) > 1)} on {', '.join(hosts)}: {text}")
         of_adapters = {name: why for g in fresh for name, why in g.report.adapter_problems.items()}
         old = (f"The gateway on {remote} {_OTHER_RELEASE}" for remote in self.of_other_releases)
+        if storeless := ", ".join(self._lately(self._storeless_at)):
+            said.append(f"No gateway can serve on {storeless}. {NEEDS_STORE}.")
         return [*old, *said, *of_adapters.values()]
 
     def have_left(self, urls: Urls) -> bool:
@@ -169,6 +176,9 @@ class Gateways:
 
     def refuse(self, remote: str) -> None:
         self._refused_at[remote] = self._clock.now()
+
+    def refuse_for_lack_of_store(self, remote: str) -> None:
+        self._storeless_at[remote] = self._clock.now()
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(protocols=[CONTROL_PROTOCOL], heartbeat=5, timeout=0.5)

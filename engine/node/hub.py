@@ -26,6 +26,10 @@ from .sources import Source
 
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 _MALFORMED = "{} is neither a folder nor a name like ORG/MODEL."
+_IS_A_URL = (
+    "its source is a web address, from which vLLM loads no model. For a model on the hub, write "
+    "ORG/MODEL. For a server that already runs, use `warmgate proxy --upstream URL`."
+)
 _TIMEOUT_SECONDS = 8
 
 
@@ -42,6 +46,8 @@ def _inspect(source: Source) -> Inspection:
     path = Path(source.name)
     if path.is_dir():
         return _inspect_folder(source, path)
+    if re.match("https?://", source.name, re.I) and not source.name.endswith(".gguf"):
+        return Inspection(problem=_IS_A_URL, is_certain=True)
     if path.exists() or ":" in source.name or os.environ.get("VLLM_USE_MODELSCOPE"):
         return Inspection()  # a GGUF file, a bucket or another hub: vLLM knows best
     if source.name.startswith((".", "/", "~")) or not _HUB_NAME.fullmatch(source.name):

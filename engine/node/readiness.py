@@ -64,7 +64,7 @@ class Probe:
     def warning(self, report_paths: Iterable[str]) -> str:
         """What our code in the engine could not set up."""
         answers = map(self._ask, report_paths)
-        found = (json.loads(page)["warning"] for status, page in answers if status == 200)
+        found = (json.loads(page).get("warning") for status, page in answers if status == 200)
         return ", and ".join(filter(None, found))
 
     def keep_trying(self) -> bool:

@@ -33,6 +33,21 @@ def parse_url(text: str) -> URL:
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
 
 
+def is_this_machine_alone(peers: Sequence[URL]) -> bool:
+    """Any other name than its own may come to stand for more machines."""
+    hosts = {url.host or "" for url in peers}
+    if len(hosts) != 1:
+        return not hosts
+    if not is_address(host := hosts.pop()):
+        return host in ("localhost", socket.gethostname().lower())
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, 0), family=family).close()
+    except OSError:
+        return False
+    return True
+
+
 async def resolve_name(name: str) -> Sequence[tuple[Any, ...]]:
     return await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
 

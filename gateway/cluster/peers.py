@@ -19,6 +19,8 @@ from ...routing.protocol.peer_messages import (
     decode_batch,
 )
 from ..errors import Refusal
+from ..store.ledger import Ledger
+from ..store.spool import Unwritten
 from ..tasks import KeyedTasks
 from ..tenants.keys import Keys
 from ..tenants.quotas import Quotas
@@ -49,6 +51,7 @@ class Peers:
         catalog: Catalog,
         queues: Queues,
         quotas: Quotas,
+        ledger: Ledger,
         keys: Keys,
         session: aiohttp.ClientSession,
     ) -> None:
@@ -57,7 +60,7 @@ class Peers:
         self._router, self._outbox, self._scheduler = router, outbox, queues.scheduler
         self._catalog = catalog
         self._queues = queues
-        self._quotas = quotas
+        self._quotas, self._ledger = quotas, ledger
         self._keys = keys
         self._session = session
         self._dialers = KeyedTasks[str](self._keep_linked)
@@ -74,6 +77,12 @@ class Peers:
     @property
     def missing(self) -> int:
         return sum(id != self.id and id not in self.links for id in self._ids.values())
+
+    async def hand_over_usage(self) -> None:
+        """A pod's disk goes with it, so the peers also keep what the store has not taken."""
+        if self.links and (days := await self._ledger.flush()):
+            self._outbox.send([messages.LeftUsage(msgspec.json.encode(day)) for day in days])
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def close(self) -> None:
         self._outbox.flush()
@@ -195,6 +204,8 @@ class Peers:
             self._outbox.hurry()  # Its requests may wait for a place that is free by now.
         elif type(message) is messages.Spent:
             self._quotas.hear(link.peer, message, now)
+        elif type(message) is messages.LeftUsage:
+            self._ledger.adopt(msgspec.json.decode(message.day, type=Unwritten))
         elif type(message) is messages.Stalled:
             self._catalog.hear(message)
         elif type(message) is messages.Began and message.replica not in self._router.replicas:

@@ -24,8 +24,9 @@ class Tokens(Struct, frozen=True, gc=False):
 
 class Chat:
     api = Api.CHAT
+    generates = True
     can_abort = True  # an engine that is ending may give an answer that only looks whole
-    id_headers: tuple[str, ...] = ("x-request-id",)  # in which an error names its request
+    id_headers: tuple[str, ...] = ("x-request-id",)  # in which an answer names its request
     # Only an event or a body with one of these is parsed, to see if it is an error or an abort.
     marks: tuple[bytes, ...] = (b'"error"', b'"abort"')
     last_event = re.compile(rb"(?:^|[\r\n])data: ?\[DONE\]\s")
@@ -72,10 +73,10 @@ class Chat:
         cached = counts.get(self.cached_count)
         return Tokens(prompt, min(prompt, int(cached)) if cached else 0, reply)
 
-    def error_body(self, error: Json) -> Json:
+    def error_body(self, error: Json, status: int, request_id: str) -> Json:
         return {"error": error}
 
-    def error_event(self, error: Json, tail: bytes) -> bytes:
+    def error_event(self, error: Json, status: int, tail: bytes) -> bytes:
         """The last event of a stream that cannot go on. The SDKs raise on it."""
         return b"data: %b\n\n" % orjson.dumps({"error": error})
 
@@ -83,7 +84,7 @@ class Chat:
 class Pooling(Chat):
     """Embeddings and scores. They can be large, and have no finish reason."""
 
-    can_abort = False
+    generates = can_abort = False
 
 
 class CohereEmbed(Pooling):

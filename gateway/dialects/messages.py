@@ -9,6 +9,13 @@ from .chat import Chat, Json
 
 # Failures that pass by themselves.
 _PASSING = ("overloaded", "model_unavailable", "not_ready")
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Messages(Chat):
@@ -33,12 +40,13 @@ class Messages(Chat):
     def may_be_aborted(self, body: bytes) -> bool:
         return self.finish_reason.search(body) is None
 
-    def error_body(self, error: Json) -> Json:
-        """Anthropic's SDKs know no `server_error`, and read a cause's code from `details`."""
-        kind, code = error["type"], error["code"]
-        if kind == "server_error":
-            kind = "overloaded_error" if code in _PASSING else "api_error"
-        return {"type": "error", "error": error | {"type": kind, "details": {"error_code": code}}}
+    def error_body(self, error: Json, status: int, request_id: str) -> Json:
+        """Anthropic's SDKs know only their own types, and read a cause's code from `details`."""
+        other = "invalid_request_error" if status < 500 else "api_error"
+        kind = "overloaded_error" if error["code"] in _PASSING else _TYPES.get(status, other)
+        error = error | {"type": kind, "details": {"error_code": error["code"]}}
+        id = request_id.encode(errors="replace").decode() or None
+        return {"type": "error", "error": error, "request_id": id}
 
-    def error_event(self, error: Json, tail: bytes) -> bytes:
-        return b"event: error\ndata: %b\n\n" % orjson.dumps(self.error_body(error))
+    def error_event(self, error: Json, status: int, tail: bytes) -> bytes:
+        return b"event: error\ndata: %b\n\n" % orjson.dumps(self.error_body(error, status, ""))

@@ -34,7 +34,7 @@ class Responses(Chat):
         """`response.created` and `response.in_progress` come before the prefill."""
         return _OUTPUT.search(events) is not None
 
-    def error_event(self, error: Json, tail: bytes) -> bytes:
+    def error_event(self, error: Json, status: int, tail: bytes) -> bytes:
         number = int([b"-1", *_SEQUENCE_NUMBER.findall(tail)][-1]) + 1
         event = {"error": error, **error, "sequence_number": number, "type": "error"}
         return b"event: error\ndata: %b\n\n" % orjson.dumps(event)

@@ -48,6 +48,7 @@ class AccessLog(QueueListener):
             "prompt_tokens": tokens.prompt,
             "cached_tokens": tokens.cached,
             "completion_tokens": tokens.completion,
+            "audio_seconds": record.audio_seconds if record.tokens else 0,
             "tokens_estimated": record.is_estimate,
             "retries": record.retries,
             "queue_seconds": round(record.queued, 6),

@@ -23,6 +23,7 @@ from .route_counts import RouteCounts
 _OUTLIVE_SECONDS = 900.0
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LAG_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_SLICE_SAMPLES = 1000
 _LAG_PERIOD = 0.25
 _RETRY_REASONS = ("stale_connection", "replica_failed", "resumed", "engine_error", "replica_full")
 _TIMINGS = {
@@ -52,6 +53,14 @@ class _Tally:
     def buckets(self) -> list[tuple[str, float]]:
         bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
         return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
+
+
+class _Slice:
+    def __init__(self, family: prometheus.Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[prometheus.Metric]:
+        return [self._family]
 
 
 class Metrics:
@@ -118,6 +127,21 @@ class Metrics:
         for key in list(self._requests):
             if now - self._absent_since.get(key[1], now) > _OUTLIVE_SECONDS:
                 del self._requests[key]
+
+    async def page(self) -> bytes:
+        """It is written in slices, between which requests are served."""
+        self.tidy(time.monotonic())
+        pieces, last = [], ""
+        for family in self.registry.collect():
+            samples = family.samples
+            for start in range(0, len(samples) or 1, _SLICE_SAMPLES):
+                family.samples = samples[start : start + _SLICE_SAMPLES]
+                text = prometheus.generate_latest(_Slice(family))
+                # The two lines that name a family may stand only once.
+                pieces.append(text.split(b"\n", 2)[2] if family.name == last else text)
+                last = family.name
+                await asyncio.sleep(0)
+        return b"".join(pieces)
 
     async def measure_lag(self) -> None:
         while True:

@@ -16,6 +16,7 @@ from ..cluster.catalog import Catalog
 from ..cluster.queues import Queues
 from ..errors import Refusal, json_response
 from ..store.ledger import Ledger
+from ..store.usage import shown
 from ..tenants.keys import Keys
 from ..upstream.endpoint import Endpoint
 from .access_log import AccessLog
@@ -66,7 +67,7 @@ class Overview:
         }
         day, totals = self._ledger.today
         if day:
-            own["usage"] = {"day": day, "totals": list(map(msgspec.structs.asdict, totals))}
+            own["usage"] = {"day": day, "totals": list(map(shown, totals))}
         if own:
             body = msgspec.json.encode(msgspec.json.decode(body) | own)
         return web.Response(body=body, content_type="application/json", headers=headers)

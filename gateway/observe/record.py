@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from ...routing.outcome import Fallback
 from ..dialects.chat import Tokens
+from ..errors import Refusal
 
 
 class Record(Struct, kw_only=True, eq=False):
@@ -22,16 +23,20 @@ class Record(Struct, kw_only=True, eq=False):
     body_bytes: int = 0
     retries: int = 0
     tokens: Tokens | None = None  # if they were counted
+    audio_seconds: int = 0
     is_estimate: bool = False
     queued: float = 0.0
     first_byte: float = 0.0
 
 
 _OUTCOMES = {401: "unauthorized", 429: "overloaded", 502: "broken", 503: "unavailable"}
+_TENANTS_OWN = ("rate_limit_exceeded", "insufficient_quota", "storage_exceeded")
 
 
-def outcome_of_refusal(status: int) -> str:
-    return _OUTCOMES.get(status, "gateway_error" if status >= 500 else "invalid")
+def outcome_of_refusal(refusal: Refusal) -> str:
+    if refusal.code in _TENANTS_OWN:
+        return "limited"
+    return _OUTCOMES.get(refusal.status, "gateway_error" if refusal.status >= 500 else "invalid")
 
 
 def outcome_of_answer(status: int) -> str:

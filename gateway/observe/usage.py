@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ..dialects.chat import Tokens
 from ..store.ledger import Ledger
 from ..store.store import Store
+
+_SLICE_ROWS = 300
 
 
 class UsageCounter:
@@ -16,11 +17,21 @@ class UsageCounter:
 
     def collect(self) -> Iterator[prometheus.Metric]:
         text = "Tokens of requests that ended. Those that were cached are part of the prompt's."
-        family = CounterMetricFamily("warmgate_tokens", text, labels=["tenant", "model", "kind"])
-        for names, totals in self._ledger.tokens().items():
-            for kind, total in zip(Tokens.__struct_fields__, totals, strict=True):
-                family.add_metric([*names, kind], total)
-        yield family
+        totals = self._ledger.totals()
+        for start in range(0, len(totals) or 1, _SLICE_ROWS):  # Other work goes on between slices.
+            family = CounterMetricFamily(
+                "warmgate_tokens", text, labels=["tenant", "model", "kind"]
+            )
+            for one in totals[start : start + _SLICE_ROWS]:
+                family.add_metric([one.tenant, one.model, "prompt"], one.prompt_tokens)
+                family.add_metric([one.tenant, one.model, "cached"], one.cached_tokens)
+                family.add_metric([one.tenant, one.model, "completion"], one.completion_tokens)
+            yield family
+        text = "The length of the audio in requests that ended."
+        audio = CounterMetricFamily("warmgate_audio_seconds", text, labels=["tenant", "model"])
+        for one in (one for one in totals if one.audio_seconds):
+            audio.add_metric([one.tenant, one.model], one.audio_seconds)
+        yield audio
         ledger = self._ledger
         up = GaugeMetricFamily("warmgate_store_up", "1 while the store can be used.")
         text = "Requests whose usage the store does not hold yet."

@@ -134,7 +134,7 @@ class Attempt(Struct, eq=False):
         if report.end is End.REFUSED and report.error:
             raise CannotResume(f"{self._endpoint.entry.id} answers {report.error.status} on {path}")
         if report.end is not End.ANSWERED:
-            raise _CallFailed(End.ERROR if report.error else End.UNSENT)
+            raise _CallFailed(report.end if report.error else End.UNSENT)
         answer: Json = orjson.loads(buffer.body)
         return answer
 
@@ -161,6 +161,8 @@ class Attempt(Struct, eq=False):
         id = request.id.encode(errors="surrogateescape")
         values = id, self._endpoint.raw_id, self._ticket.model.raw_name
         own = b"x-request-id: %b\r\nx-warmgate-replica: %b\r\nx-warmgate-model: %b\r\n" % values
+        for name in request.route.dialect.id_headers[1:]:
+            own += b"%b: %b\r\n" % (name.encode(), id)
         if origins := request.settings.cors_origins:
             own += headers.encode(headers.cors(request.http, origins))
         if request.permit:

@@ -13,6 +13,7 @@ from ...routing.outcome import (
     Called,
     Death,
     End,
+    Fallback,
     Other,
     Outcome,
     Refused,
@@ -94,7 +95,8 @@ class Decider:
             has_died=has_died,
             other=Other.NONE if not others else Other.FAILING if others[0].errors else Other.WELL,
             is_doubted=stands_out or _may_differ(ticket, result, others),
-            is_overdue=now - ticket.since > request.settings.limits.queue_seconds,
+            is_overdue=now - (request.ran_until or ticket.since)
+            > request.settings.limits.queue_seconds,
             is_excused=may_refuse or bool(result.error and result.error.is_of_adapter),
             error=result.error
             if (held := result.held_error) and held.fits(request.writer)
@@ -109,11 +111,17 @@ class Decider:
 
     def _spares(self, request: Request, target: Target) -> list[Spare]:
         """Once the client has had a head, which names the model, no other can take over."""
-        models = () if request.writer.status else map(self._catalog.model, target.fallbacks)
+        if request.writer.status:
+            return []
         own = target.model.max_length or 0
+        left = [name for name, why in request.passed_over if why is not Fallback.TOO_LONG]
         return [
-            Spare(bool(one.serving) or one.is_expected, 0 < (one.max_length or 0) <= own)
-            for one in models
+            Spare(
+                name not in left and (bool(one.serving) or one.is_expected),
+                0 < (one.max_length or 0) <= own,
+            )
+            for name in (*target.fallbacks, *left)
+            for one in [self._catalog.model(name)]
         ]
 
     def _others(self, ticket: Ticket, result: Result) -> list[Replica]:

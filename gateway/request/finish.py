@@ -7,9 +7,11 @@ from ...routing.health import Failed, SaidFull
 from ...routing.outcome import FAULTS, End
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Ticket
+from ..dialects.chat import Tokens
 from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
 from ..store.ledger import Ledger
+from ..store.usage import Usage
 from ..tenants.quotas import Quotas
 from ..upstream.endpoint import Endpoint
 from .admit import Admission
@@ -44,6 +46,8 @@ class Finisher:
             if usage.prompt and prompt.is_text:
                 scale.learn(prompt.size, usage.prompt)
                 request.lease.note_found(usage.cached / usage.prompt)
+            if usage.completion > 1 and request.meter:
+                scale.learn_pace(usage.completion, request.lease.decode_seconds(time.monotonic()))
             reply_bytes = int(usage.completion * scale.bytes_per_token) or 1
         elif result.error and result.error.is_of_adapter:
             pass
@@ -69,14 +73,29 @@ class Finisher:
         self._admission.release(request, 0)
         tokens = request.tokens
         if request.permit:
-            self._quotas.settle(request.permit, tokens.prompt + tokens.completion if tokens else 0)
+            self._quotas.settle(
+                request.permit, *(tokens.prompt, tokens.completion) if tokens else (0, 0)
+            )
         request.hold.release()
         request.original = None
         if request.draft:
             request.draft.hold.release()
         if tokens:
-            self._ledger.add(request.tenant.name, request.model, tokens, request.is_estimate)
+            self._ledger.add(_usage_of(request, tokens))
         request.body.clear()  # an exception's traceback may keep the request for a while
         self._metrics.note(request, now := time.monotonic())
         if self._access_log.path:
             self._access_log.note(request, request.http.remote, now)
+
+
+def _usage_of(request: Request, tokens: Tokens) -> Usage:
+    return Usage(
+        request.tenant.name,
+        request.model,
+        1,
+        tokens.prompt,
+        tokens.cached,
+        tokens.completion,
+        int(request.is_estimate),
+        request.audio_seconds,
+    )

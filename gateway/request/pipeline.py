@@ -6,6 +6,7 @@ A phase gets what it needs and returns a value, or raises a `Refusal`.
 """
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +25,7 @@ from ..errors import Refusal, unavailable
 from ..observe.record import outcome_of_answer, outcome_of_refusal
 from ..server.buffers import KEPT
 from ..server.connection import Written
-from ..server.refusals import internal_error
+from ..server.refusals import as_last_answer, internal_error
 from ..stream.keep_alive import KeepAlive
 from ..stream.meter import Meter
 from ..stream.resume.resumption import Resumption
@@ -32,7 +33,7 @@ from ..stream.writer import Writer
 from ..tenants.authenticate import authenticate
 from ..tenants.keys import Keys
 from ..tenants.priority import priority_of
-from ..tenants.quotas import Quotas
+from ..tenants.quotas import Permit, Quotas, counting_account
 from ..tenants.salts import salt_of
 from ..tenants.steering import check_steering
 from ..upstream.endpoint import Endpoint
@@ -87,15 +88,16 @@ class Pipeline:
             if self.adapters.has_folders and summary.model and not self.catalog.has(summary.model):
                 await self.adapters.look_again()
             target = resolve(self.catalog, summary, request.tenant)
+            request.max_tokens, request.audio_seconds = summary.max_tokens, summary.audio_seconds
             if request.tenant.limits:
-                request.permit = await self.quotas.let_in(request.tenant.name, summary.prompt.size)
+                request.permit = await self._let_in(request, summary)
             await self._answer(request, summary, target)
             if request.draft and request.draft.meter.is_holding:
                 request.error = None  # no replica's error may stand in for the store's
                 writer.release(await self.responses.keep(request, request.draft))
         except asyncio.CancelledError:
             if writer.client.transport:  # or else the client has left
-                self._fail(request, unavailable("not_ready", "The gateway is shutting down."))
+                self._give_up(request, unavailable("not_ready", "The gateway is shutting down."))
             raise
         except Refusal as refusal:
             return self._fail(request, refusal)
@@ -128,6 +130,9 @@ class Pipeline:
                 refusal = replica_failed(request, decision.why)
             except Refusal as error:
                 outcome, refusal = self.decider.after_refusal(request, target, error), error
+            if outcome.is_passing:
+                request.error = None
+                raise _too_long_for_now(target)
             if outcome.step is Step.FAIL:
                 raise refusal
             if outcome.fallback:
@@ -153,6 +158,13 @@ class Pipeline:
         elif self.keys.tenants is None:  # A slow body could outlast the news of tenants.
             raise unavailable("model_unavailable", "The gateway has not heard from its controller.")
         request.priority = priority_of(tenant, request.http)
+
+    async def _let_in(self, request: Request, summary: Summary) -> Permit | None:
+        name, route = request.tenant.name, request.route
+        if not route.computes:
+            return await self.quotas.let_in(counting_account(name), 0, 0)
+        reply = (summary.max_tokens or math.inf) if route.dialect.generates else 0
+        return await self.quotas.let_in(name, summary.prompt.size, reply)
 
     async def _recall(self, request: Request, summary: Summary) -> Summary:
         """Puts a stored conversation into the body, so that it is routed as if it had been sent."""
@@ -225,6 +237,8 @@ class Pipeline:
         endpoint, history = result.endpoint, decision.outcome.history
         if history.failures > request.history.failures:
             request.failed_at, request.sent_at = endpoint, result.sent_at
+        if result.end is not End.FULL:
+            request.ran_until = time.monotonic()
         if decision.outcome.is_fault:
             request.faults += (endpoint,)
         if history.error is not request.history.error:
@@ -241,6 +255,13 @@ class Pipeline:
             fallbacks=() if request.first_byte else ticket.fallbacks,
         )
 
+    def _give_up(self, request: Request, refusal: Refusal) -> None:
+        """aiohttp sends no response for a handler that has been cancelled."""
+        request.error, writer = None, request.writer
+        self._fail(request, refusal)
+        if not (writer.status or writer.transport.is_closing()):
+            writer.transport.write(as_last_answer(refusal, request.route.dialect, request.id))
+
     def _fail(self, request: Request, refusal: Refusal) -> web.StreamResponse:
         writer = request.writer
         writer.drop_held()
@@ -249,13 +270,23 @@ class Pipeline:
             request.replica = error.replica
             request.outcome = "engine_refused" if 400 <= writer.status < 500 else "engine_error"
             return _written(writer)
-        request.status, request.outcome = refusal.status, outcome_of_refusal(refusal.status)
+        request.status, request.outcome = refusal.status, outcome_of_refusal(refusal)
         if request.outcome == "broken" and request.failed_at:
             request.replica = request.failed_at.entry.id
         if not writer.status:
-            return refusal.response(request.route.dialect)
-        writer.break_off(request.route.dialect.error_event(refusal.error, writer.tail))
+            return refusal.response(request.route.dialect, request.id)
+        writer.break_off(
+            request.route.dialect.error_event(refusal.error, refusal.status, writer.tail)
+        )
         return _written(writer)
+
+
+def _too_long_for_now(target: Target) -> Refusal:
+    message = (
+        f"The prompt is too long for {target.model.name}, and the model of {target.route} that may "
+        "take it cannot answer now. Try again, or shorten the prompt."
+    )
+    return unavailable("model_unavailable", message)
 
 
 def _written(writer: Writer) -> web.StreamResponse:

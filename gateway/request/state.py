@@ -53,9 +53,11 @@ class Request(Record):
     resumption: Resumption | None = None
     adapter_digest: bytes | None = None  # of the weights that began its answer
     meter: Meter | None = None  # while tokens are counted
+    max_tokens: int = 0
     draft: Draft | None = None
     failed_at: Endpoint | None = None  # the last that failed it
     sent_at: float = 0.0  # to that one
+    ran_until: float = 0.0  # When its last call ended, of those that a replica had room for.
     faults: tuple[Endpoint, ...] = ()  # living endpoints that failed it, and are not yet charged
     error: HeldError | None = None  # The client gets it if no replica does better.
 

@@ -16,8 +16,9 @@ from ..errors import Refusal, no_stored_responses, over_limit, store_away
 from ..server.buffers import ARRIVING, STORING, Buffers, Hold
 from ..server.refusals import too_many_uploads
 from ..store import conversations
-from ..store.backend import StoreError
-from ..store.conversations import MAX_BYTES, MAX_TURNS, encode, joined
+from ..store.backend import StoreError, Turn
+from ..store.conversations import MAX_BYTES, MAX_TURNS
+from ..store.documents import as_list, elements, encode, joined, members, text_of
 from ..store.store import Store
 from ..stream.response_meter import ResponseMeter
 from .count import is_true
@@ -26,6 +27,7 @@ from .state import Draft, Request
 _PREVIOUS = "previous_response_id"
 # An answer has cost the engine far more than a store that restarts costs its client.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 3.0, 0.25
+_SMALL_BYTES = 2**16
 _MOST_PARSED_VALUES = 2**16  # in the event loop
 # vLLM writes these items for the tools that it runs itself, and refuses them as input.
 _ENGINES_TOOLS = ("mcp_call", "mcp_list_tools", "web_search_call", "code_interpreter_call")
@@ -40,6 +42,7 @@ class _Body(Struct):
 class StoredResponses:
     def __init__(self, store: Store, buffers: Buffers) -> None:
         self._store, self._buffers = store, buffers
+        self._large_write = asyncio.Lock()
 
     def draft(self, request: Request, fields: Mapping[str, Any]) -> Draft | None:
         """None for a request that needs no store."""
@@ -47,6 +50,8 @@ class StoredResponses:
         is_stored = fields.get("store") is None or is_true(fields["store"])
         if previous and not settings:
             raise no_stored_responses(_PREVIOUS)
+        if is_true(fields.get("store")) and not settings:
+            raise no_stored_responses("store")
         if not (settings and (previous or is_stored)):
             return None
         if not isinstance(previous, str | None):
@@ -65,7 +70,7 @@ class StoredResponses:
         """The earlier responses' ids, and the whole conversation's items if there are any."""
         try:
             if draft.seconds:
-                await self._store.backend.check()  # before an engine works for nothing
+                await self._check_space(request, len(draft.input))  # No engine works for nothing.
             before = await self._conversation(request, draft.previous) if draft.previous else None
         except StoreError:
             raise store_away() from None
@@ -89,18 +94,35 @@ class StoredResponses:
         if draft.meter.is_too_large:
             raise _too_large(f"A stored response is limited to {MAX_BYTES >> 20} MiB. {_INSTEAD}")
         response, ending = draft.meter.held()
-        tenant, deadline = request.tenant.name, time.monotonic() + _PATIENCE_SECONDS
-        while response and draft.seconds:
+        if not (response and draft.seconds):
+            return ending
+        turn, packed = await conversations.pack("".join(draft.earlier[-1:]), draft.input, response)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
             try:
-                await conversations.write_response(
-                    self._store.backend, tenant, draft.earlier, draft.input, response, draft.seconds
-                )
-                break
+                await self._write(request, draft, turn, packed)
+                return ending
             except StoreError:
                 if time.monotonic() > deadline:
                     raise store_away() from None
                 await asyncio.sleep(_RETRY_SECONDS)
-        return ending
+
+    async def _write(self, request: Request, draft: Draft, turn: Turn, response: bytes) -> None:
+        what = request.tenant.name, turn, response, draft.earlier, draft.seconds
+        if (size := len(turn.items) + len(response)) <= _SMALL_BYTES:
+            return await self._store.backend.write_response(*what)
+        async with self._large_write:  # All of a burst have seen the same free space before.
+            await self._check_space(request, size)
+            await self._store.backend.write_response(*what)
+
+    async def _check_space(self, request: Request, size: int) -> None:
+        space = await self._store.backend.space(request.tenant.name)
+        if request.tenant_name and not space.allows(size):
+            message = (
+                f"Your stored responses take {space.own / 2**20:,.0f} MiB, and the rest of the "
+                "store is kept for other tenants. Delete some, or send `store: false`."
+            )
+            raise Refusal(429, "storage_exceeded", message, headers={"x-should-retry": "false"})
 
     async def _conversation(self, request: Request, id: str) -> conversations.Conversation:
         found = await conversations.read_conversation(self._store.backend, request.tenant.name, id)
@@ -117,7 +139,8 @@ class StoredResponses:
 def _as_input(output: bytes) -> bytes:
     if not _MAY_HOLD_THOSE.search(output):
         return output
-    return encode([item for item in json.loads(output) if item.get("type") not in _ENGINES_TOOLS])
+    kinds = ((item, text_of((members(item) or {}).get("type"))) for item in elements(output))
+    return as_list(item for item, kind in kinds if kind not in _ENGINES_TOOLS)
 
 
 def _too_large(message: str) -> Refusal:

@@ -2,29 +2,35 @@
 
 import contextlib
 import gc
+import itertools
 import json
-from typing import Any
+import math
+import re
+from typing import Any, BinaryIO, cast
 from urllib.parse import unquote_plus
 
 import msgspec
 import orjson
 from msgspec import Struct
-from python_multipart.multipart import Field, create_form_parser
+from python_multipart.multipart import Field, File, create_form_parser
 
 from ...routing.cache.conversation import read_conversation
 from ...routing.cache.key import read_prompt, read_unparsed
 from ...routing.cache.prompt import NO_PROMPT, Prompt
 from .. import skim
 from ..dialects.responses import Responses
-from ..errors import Refusal, no_background, over_limit
+from ..errors import Refusal, over_limit
 from ..routes import Route
 from .media import Media, check_no_media, read_media
+from .references import check_references
 
 # Past this a body is skimmed, and its prompt is taken to be its bytes.
 MAX_PARSED_VALUES = 2**19
 # vLLM's server takes a thousand fields and a thousand files.
 MAX_FORM_PARTS = 2000
+_MOST_AUDIO_SECONDS = 86400
 _VALUES_PER_PART = 512  # that take as long to read
+_REFERENCE = re.compile(rb'"type":\s*"(?:item_reference|compaction\w*)"|"file_id":\s*"[\w-]+"')
 NOTED_FIELDS = frozenset(skim.Fields.__struct_fields__)
 
 
@@ -36,6 +42,8 @@ class Summary(Struct, frozen=True, gc=False):
     conversation: int | None = None  # only while a route splits
     has_choices: bool = False  # several, each with a finish reason of its own
     media: Media | None = None
+    max_tokens: int = 0  # 0: the request sets no limit for its answer.
+    audio_seconds: int = 0
 
 
 class ReadOptions(Struct, frozen=True, gc=False):
@@ -64,9 +72,8 @@ def summarize(route: Route, body: bytes, options: ReadOptions) -> Summary:
     model = document.get("model")
     if model is not None and not isinstance(model, str):
         raise Refusal(400, "invalid_type", "`model` must be a string.", param="model")
-    is_response = isinstance(route.dialect, Responses)
-    if is_response and document.get("background"):
-        raise no_background("background")
+    if isinstance(route.dialect, Responses):
+        check_references(_skimmed_references(document, body) if is_dense else document)
     if not route.computes:
         prompt = NO_PROMPT
     elif is_dense:
@@ -78,7 +85,17 @@ def summarize(route: Route, body: bytes, options: ReadOptions) -> Summary:
     streamed = document.get("stream") is True
     has_choices = streamed and _has_choices(document)
     media = read_media(document, body, options.owner)
-    return Summary(model or None, streamed, prompt, fields, conversation, has_choices, media)
+    get = document.get
+    limit = get("max_completion_tokens") or get("max_tokens") or get("max_output_tokens")
+    limit = limit if type(limit) is int and 0 < limit < 2**31 else 0
+    return Summary(model or None, streamed, prompt, fields, conversation, has_choices, media, limit)
+
+
+def _skimmed_references(fields: dict[str, Any], body: bytes) -> dict[str, Any]:
+    """Inside a string these would have their quotes escaped, so a search for them is enough."""
+    found = (b"{%b}" % one[0] for one in itertools.islice(_REFERENCE.finditer(body), 1))
+    items = [item | {"content": [item]} for item in map(json.loads, found)]
+    return fields | {"input": items}
 
 
 def _has_choices(document: dict[str, Any]) -> bool:
@@ -153,10 +170,11 @@ def _summarize_form(body: bytes, content_type: str) -> Summary:
         message = f"The body must be multipart/form-data, of at most {MAX_FORM_PARTS} parts."
         raise Refusal(400, "invalid_form", message)
     fields: list[Field] = []
+    files: list[File] = []
     try:
         headers = {"Content-Type": content_type.encode(errors="replace")}
         in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
-        form = create_form_parser(headers, fields.append, None, config=in_memory)
+        form = create_form_parser(headers, fields.append, files.append, config=in_memory)
         form.write(body)
         form.finalize()
     except ValueError:
@@ -173,7 +191,19 @@ def _summarize_form(body: bytes, content_type: str) -> Summary:
         noted["vllm_xargs"] = texts["vllm_xargs"][:64]
         with contextlib.suppress(ValueError, RecursionError):
             noted["vllm_xargs"] = skim.read_field(texts["vllm_xargs"].encode())
-    return Summary(texts.get("model") or None, False, NO_PROMPT, noted)
+    seconds = sum(_seconds_of(file) for file in files[-1:])
+    return Summary(texts.get("model") or None, False, NO_PROMPT, noted, audio_seconds=seconds)
+
+
+def _seconds_of(file: File) -> int:
+    """By its header. vLLM tells the length only of a transcription that is not streamed."""
+    from tinytag import TinyTag
+
+    with contextlib.suppress(Exception):  # Whether the file is any good is the engine's to say.
+        file.file_object.seek(0)
+        sound = TinyTag.get(file_obj=cast(BinaryIO, file.file_object), tags=False)
+        return min(math.ceil(sound.duration or 0), _MOST_AUDIO_SECONDS)
+    return 0
 
 
 def _pair(field: Field) -> tuple[bytes, bytes]:

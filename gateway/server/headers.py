@@ -45,6 +45,7 @@ _NOR_FROM_TENANTS = _NOT_TO_ENGINE | {
     b"endpoint-load-metrics-format",
 }
 _NOT_TO_CLIENT = _HOP_BY_HOP | {
+    b"request-id",
     b"x-request-id",
     b"x-warmgate-replica",
     b"x-warmgate-model",
@@ -60,7 +61,7 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
 _NOR_LENGTH = _NOT_TO_CLIENT | {b"content-length"}  # with one, an error event would not fit
 _EXPOSED = ", ".join(
     ["x-request-id", "x-warmgate-replica", "retry-after", "x-warmgate-model"]
-    + ["retry-after-ms", "x-should-retry"]
+    + ["retry-after-ms", "x-should-retry", "request-id"]
     + [
         f"x-ratelimit-{a}-{b}"
         for b in ("requests", "tokens")

@@ -6,7 +6,9 @@ from http import HTTPStatus
 import orjson
 
 from ...routing.protocol.table import Limits
+from ..dialects.chat import CHAT, Chat
 from ..errors import Refusal, over_limit
+from .headers import encode
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +32,17 @@ def headers_too_large(limits: Limits) -> Refusal:
     return over_limit(431, "The URL and headers are too large", "header_bytes", limits.header_bytes)
 
 
-def as_last_answer(refusal: Refusal) -> bytes:
-    """For a request that aiohttp has not finished parsing, and so cannot answer."""
-    body, phrase = orjson.dumps({"error": refusal.error}), HTTPStatus(refusal.status).phrase
+def as_last_answer(refusal: Refusal, dialect: Chat = CHAT, id: str = "") -> bytes:
+    """For a request that aiohttp cannot answer, or will not."""
+    body = orjson.dumps(dialect.error_body(refusal.error, refusal.status, id))
+    named = dict.fromkeys(dialect.id_headers if id else (), id.encode(errors="replace").decode())
     return (
-        b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
-        b"Connection: close\r\n\r\n%b" % (refusal.status, phrase.encode(), len(body), body)
+        b"HTTP/1.1 %d %b\r\n%bContent-Type: application/json\r\nContent-Length: %d\r\n"
+        b"Connection: close\r\n\r\n%b"
+    ) % (
+        refusal.status,
+        HTTPStatus(refusal.status).phrase.encode(),
+        encode(refusal.headers | named),
+        len(body),
+        body,
     )

@@ -2,16 +2,14 @@
 room in proportion to its length. Items stay JSON text, as the client and the engine wrote them."""
 
 import asyncio
-import json
 import re
 import sys
-from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from .backend import Backend, StoreError, Turn
+from .documents import Members, as_object, text_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -20,6 +18,7 @@ else:
 
 MAX_BYTES = 16 * 2**20  # of a conversation's items, and of one response
 MAX_TURNS = 10_000
+_TURNS_AT_ONCE = 1000
 _ID = re.compile(r"[\w-]{1,128}", re.ASCII)
 
 
@@ -36,26 +35,20 @@ class Conversation(Struct):
     missing: str  # the response before those, if there was one. It has been deleted
 
 
-def encode(document: Any) -> bytes:
-    """Half a surrogate pair, which JSON allows and UTF-8 does not, becomes an escape again."""
-    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
-
-
-def joined(lists: Iterable[bytes]) -> bytes:
-    return b"[%b]" % b",".join(filter(None, (one[1:-1].strip() for one in lists)))
-
-
 async def read_conversation(store: Backend, tenant: str, id: str) -> Conversation | None:
     """Up to and with that response."""
     turns = await store.read_turns(tenant, id, MAX_TURNS) if _ID.fullmatch(id) else []
     if not turns:
         return None
     turns.reverse()
-    try:
-        items = [msgspec.msgpack.decode(_unpack(turn.items), type=Items) for turn in turns]
-    except msgspec.DecodeError:
-        raise StoreError("a stored response is damaged") from None
+    items: list[Items] = []
+    for turn in turns:
+        try:
+            items.append(msgspec.msgpack.decode(_unpack(turn.items), type=Items))
+        except msgspec.DecodeError:
+            raise StoreError("a stored response is damaged") from None
+        if len(items) % _TURNS_AT_ONCE == 0:
+            await asyncio.sleep(0)
     return Conversation([turn.id for turn in turns], items, turns[0].previous)
 
 
@@ -68,13 +61,11 @@ async def delete_response(store: Backend, tenant: str, id: str) -> bool:
     return bool(_ID.fullmatch(id)) and await store.delete_response(tenant, id)
 
 
-async def write_response(
-    store: Backend, tenant: str, earlier: list[str], input: bytes, response: Any, seconds: float
-) -> None:
-    items = msgspec.msgpack.encode(Items(input, encode(response["output"])))
-    packed = await asyncio.to_thread(list, map(zstd.compress, (items, encode(response))))
-    turn = Turn(response["id"], "".join(earlier[-1:]), packed[0])
-    await store.write_response(tenant, turn, packed[1], earlier, seconds)
+async def pack(previous: str, input: bytes, response: Members) -> tuple[Turn, bytes]:
+    """Its turn, and the response itself, as a store holds them."""
+    items = msgspec.msgpack.encode(Items(input, response["output"]))
+    packed = await asyncio.to_thread(list, map(zstd.compress, (items, as_object(response))))
+    return Turn(text_of(response["id"]) or "", previous, packed[0]), packed[1]
 
 
 def _unpack(packed: bytes) -> bytes:

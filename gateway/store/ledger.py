@@ -5,27 +5,27 @@ has lost some, as one does that is killed, is simply told them again.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from ..dialects.chat import Tokens
-from .backend import REPEAT_DAYS, Backend, StoreError, Usage
+from .backend import REPEAT_DAYS, Backend, StoreError
+from .spool import Spool, Unwritten
 from .store import Store
+from .usage import Usage
 
-MAX_ROWS = 100_000  # of tenant, model and day
+MAX_ROWS = 100_000  # of tenant, key, model and day
 _WRITE_SECONDS = 1.0
 # A read takes longer the more rows there are, so it then comes more seldom.
 _ROWS_PER_SECOND, _FEWEST_WRITES_PER_READ, _MOST_WRITES_PER_READ = 100, 2, 30
 _BATCH_ROWS = 1000
 _MOST_NOTED = 256
 
-_Key = tuple[str, str]  # a tenant and a model
+_Names = tuple[str, str, str]
 
 log = logging.getLogger(__name__)
 
@@ -35,29 +35,39 @@ def day_name(number: int) -> str:
 
 
 class _Day:
-    def __init__(self, number: int) -> None:
-        self.name, self.writer = day_name(number), uuid.uuid4().hex
-        self.totals: dict[_Key, Usage] = {}
-        self.changed: set[_Key] = set()
+    """One writer's."""
+
+    def __init__(self, number: int, writer: str) -> None:
+        self.number, self.writer = number, writer
+        self.totals: dict[_Names, Usage] = {}
+        self.changed: set[_Names] = set()
         self.requests = self.written = 0
+        self.spooled_as = ""
 
 
 class Ledger:
     def __init__(
         self,
         store: Store,
-        on_read: Callable[[str, dict[str, int]], None],
+        on_read: Callable[[str, Mapping[str, int]], None],
         now: Callable[[], float] = time.time,
     ) -> None:
-        """`on_read` gets a day, and the tokens by tenant that the store holds for it."""
+        """`on_read` gets a day, and the tokens by tenant that are known to be spent in it."""
         self.problem = ""  # why the store cannot be used
         self.today: tuple[str, list[Usage]] = "", []  # of all gateways, as last read
         self._on_read = on_read
-        self._store, self._now = store, now
-        self._days: dict[int, _Day] = {}
-        self._noted: list[tuple[_Key, Tokens, bool, float | None]] = []
-        self._tokens: defaultdict[_Key, list[int]] = defaultdict(lambda: [0, 0, 0])
+        self._store, self._now, self._spool = store, now, Spool(store.state_folder)
+        self._own: dict[int, _Day] = {}
+        self._adopted: list[_Day] = []  # Of gateways that stopped while the store was away.
+        self._adopted_for = ""
+        self._spent: dict[int, Counter[str]] = {}
+        self._noted: list[tuple[Usage, float | None]] = []
+        self._since_start: dict[tuple[str, str], Usage] = {}
         self._dropped = 0
+
+    @property
+    def _days(self) -> list[_Day]:
+        return [*self._own.values(), *self._adopted]
 
     @property
     def dropped(self) -> int:
@@ -68,50 +78,61 @@ class Ledger:
     @property
     def unwritten(self) -> int:
         self._count()
-        return sum(day.requests - day.written for day in self._days.values())
+        return sum(day.requests - day.written for day in self._days)
 
     @property
     def warnings(self) -> tuple[str, ...]:
         away = f"{self.problem}. Serving goes on, and counts are kept until it is back."
         lost = f"The usage of {self.dropped} requests is lost: the store was away for too long."
-        return (*self._store.warnings, *[away] * bool(self.problem), *[lost] * bool(self.dropped))
+        return (*[away] * bool(self.problem), *[lost] * bool(self.dropped))
 
-    def add(self, tenant: str, model: str, tokens: Tokens, is_estimate: bool) -> None:
+    def add(self, request: Usage) -> None:
         """Only notes it. Counting many in one go takes a fraction of the time."""
-        at = self._now() if self._store.is_on else None
-        self._noted.append(((tenant, model), tokens, is_estimate, at))
+        self._noted.append((request, self._now() if self._store.is_on else None))
         if len(self._noted) >= _MOST_NOTED:
             self._count()
 
-    def tokens(self) -> Mapping[_Key, list[int]]:
-        """Since this gateway started, with or without a store. In the order of `Tokens`."""
+    def totals(self) -> list[Usage]:
+        """By tenant and model, since this gateway started, with or without a store."""
         self._count()
-        return self._tokens
+        return list(self._since_start.values())
+
+    def adopt(self, left: Unwritten) -> None:
+        """Takes on another gateway's counts."""
+        self._adopted.append(day := _Day(left.day, left.writer))
+        day.totals = {one.names: one for one in left.totals}
+        day.changed, day.requests = set(day.totals), sum(one.requests for one in left.totals)
+        day.written = day.requests - left.requests
+        spent = self._spent[left.day] = self._spent.get(left.day, Counter()) | Counter(left.spent)
+        if left.day == int(self._now() // 86400):
+            self._on_read(day_name(left.day), dict(spent))
 
     def _count(self) -> None:
-        for key, tokens, is_estimate, at in self._noted:
-            totals = self._tokens[key]
-            totals[0] += tokens.prompt
-            totals[1] += tokens.cached
-            totals[2] += tokens.completion
+        for one, at in self._noted:
+            if not (total := self._since_start.get(names := (one.tenant, one.model))):
+                total = self._since_start[names] = Usage(*names)
+            total.add(one)
             if at is not None:
-                self._add_to_day(int(at) // 86400, key, tokens, is_estimate)
+                self._add_to_day(self._own_day(int(at) // 86400), one)
         self._noted.clear()
 
-    def _add_to_day(self, number: int, key: _Key, tokens: Tokens, is_estimate: bool) -> None:
-        day = self._days.get(number) or self._days.setdefault(number, _Day(number))
-        if (total := day.totals.get(key)) is None:
-            if sum(len(one.totals) for one in self._days.values()) >= MAX_ROWS:
-                self._dropped += 1
-                return
-            total = day.totals[key] = Usage(*key)
-        total.requests += 1
-        total.prompt_tokens += tokens.prompt
-        total.cached_tokens += tokens.cached
-        total.completion_tokens += tokens.completion
-        total.estimated_requests += is_estimate
+    def _own_day(self, number: int) -> _Day:
+        if number not in self._own:
+            self._own[number] = _Day(number, uuid.uuid4().hex)
+            self._spent.setdefault(number, Counter())
+        return self._own[number]
+
+    def _add_to_day(self, day: _Day, one: Usage) -> None:
+        if total := day.totals.get(names := one.names):
+            total.add(one)
+        elif sum(len(other.totals) for other in self._own.values()) < MAX_ROWS:
+            day.totals[names] = one
+        else:
+            self._dropped += 1
+            return
         day.requests += 1
-        day.changed.add(key)
+        day.changed.add(names)
+        self._spent[day.number][one.tenant] += one.tokens
 
     async def keep_in_step(self) -> None:
         writes = 0  # since the last read
@@ -129,58 +150,102 @@ class Ledger:
     async def step(self, reads: bool = True) -> None:
         """Writes what the store lacks. With `reads`, also reads the day of all gateways."""
         today, backend = int(self._now() // 86400), self._store.backend
+        if self._adopted_for != backend.name:
+            await self._adopt_spooled(backend)
         self._count()
         self._forget_old_days(today)
-        reads = reads or bool(self.problem)
         try:
-            for day in list(self._days.values()):
-                await _write(backend, day)
-            if reads:
-                await self._read(backend, day_name(today))
-                await backend.remove_expired()
+            await self._write(backend)
+            if reads or self.problem:
+                await self._read(backend, today)
         except StoreError as error:
             problem = f"The store {backend.name} cannot be used: {error}"
             if not self.problem:
                 log.warning("%s. Trying again.", problem)
             self.problem = problem
+            self._own_day(today)  # Even with no request in it, it holds what tenants have spent.
+            await self._save(backend)
         else:
             if self.problem:
                 log.info("The store %s is back.", backend.name)
             self.problem = ""
 
-    async def close(self) -> None:
+    async def flush(self) -> list[Unwritten]:
+        """Returns what the store has not taken."""
+        if not self._store.is_on:
+            return []
         self._count()
-        with contextlib.suppress(StoreError):
-            for day in list(self._days.values()):
-                await _write(self._store.backend, day)
-        if self.unwritten:
-            log.warning("The usage of %d requests is lost: the store is away.", self.unwritten)
+        try:
+            await self._write(backend := self._store.backend)
+        except StoreError:
+            if not await self._save(backend):
+                log.warning("The usage of %d requests cannot be kept on disk.", self.unwritten)
+        return [self._left_of(day, backend) for day in self._days if day.written < day.requests]
+
+    async def close(self) -> None:
+        if await self.flush():
+            log.warning("The store is away. The usage of %d requests waits for it.", self.unwritten)
         await self._store.close()
 
-    async def _read(self, backend: Backend, day: str) -> None:
-        self.today = day, await backend.read_usage(day)
-        tokens = defaultdict[str, int](int)
-        for one in self.today[1]:
-            tokens[one.tenant] += one.prompt_tokens + one.completion_tokens
-        self._on_read(day, tokens)
+    async def _adopt_spooled(self, backend: Backend) -> None:
+        self._adopted_for = backend.name
+        for left in await asyncio.to_thread(self._spool.load, backend.name, self._store.config):
+            if all(day.writer != left.writer for day in self._own.values()):
+                self.adopt(left)
+                self._adopted[-1].spooled_as = left.file_name
+
+    async def _write(self, backend: Backend) -> None:
+        for day in self._days:
+            if not await _write_changed(backend, day):
+                day.changed.update(day.totals)
+                await _write_changed(backend, day)
+            if day in self._adopted:
+                self._adopted.remove(day)
+            if day.spooled_as:
+                await asyncio.to_thread(self._spool.remove, day.spooled_as)
+                day.spooled_as = ""
+
+    async def _save(self, backend: Backend) -> bool:
+        """Returns whether all that the store lacks is on disk."""
+        self._count()
+        for day in self._days:
+            if not day.spooled_as.endswith(f".{day.requests}.json"):
+                left = self._left_of(day, backend)
+                if not await asyncio.to_thread(self._spool.save, left):
+                    return False
+                if day.spooled_as:
+                    await asyncio.to_thread(self._spool.remove, day.spooled_as)
+                day.spooled_as = left.file_name
+        return True
+
+    def _left_of(self, day: _Day, backend: Backend) -> Unwritten:
+        totals, spent = list(map(replace, day.totals.values())), dict(self._spent[day.number])
+        owner, lacking = (backend.name, self._store.config), day.requests - day.written
+        return Unwritten(*owner, day.number, day.writer, totals, lacking, spent)
+
+    async def _read(self, backend: Backend, number: int) -> None:
+        self.today = day, rows = day_name(number), await backend.read_usage(day_name(number))
+        stored = Counter[str]()
+        for one in rows:
+            stored[one.tenant] += one.tokens
+        self._spent[number] = self._spent.get(number, Counter()) | stored
+        self._on_read(day, stored)
 
     def _forget_old_days(self, today: int) -> None:
         """Yesterday stays even when it is written, in case the store loses its end."""
-        for number, day in list(self._days.items()):
-            if today - number > (REPEAT_DAYS if day.changed else 1):
+        for day in self._days:
+            if today - day.number > (REPEAT_DAYS if day.changed else 1):
                 self._dropped += day.requests - day.written
-                del self._days[number]
+                self._adopted.remove(day) if day in self._adopted else self._own.pop(day.number)
+                if day.spooled_as:
+                    self._spool.remove(day.spooled_as)
+        for number in [number for number in self._spent if today - number > REPEAT_DAYS]:
+            del self._spent[number]
 
 
 def _writes_per_read(rows: int) -> float:
     wanted = rows / _ROWS_PER_SECOND / _WRITE_SECONDS
     return min(max(wanted, _FEWEST_WRITES_PER_READ), _MOST_WRITES_PER_READ)
-
-
-async def _write(backend: Backend, day: _Day) -> None:
-    if not await _write_changed(backend, day):
-        day.changed.update(day.totals)
-        await _write_changed(backend, day)
 
 
 async def _write_changed(backend: Backend, day: _Day) -> bool:
@@ -191,7 +256,8 @@ async def _write_changed(backend: Backend, day: _Day) -> bool:
     try:
         for start in range(0, len(totals) or 1, _BATCH_ROWS):
             batch = totals[start : start + _BATCH_ROWS]
-            day.written = await backend.write_usage(day.name, day.writer, batch)
+            held = await backend.write_usage(day_name(day.number), day.writer, batch)
+            day.written = min(held, day.requests)  # An adopted writer may still be at work.
         is_whole = day.written >= requests
     finally:
         if not is_whole:

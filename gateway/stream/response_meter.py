@@ -4,13 +4,12 @@ The end of a response that is to be stored is held back until it is. So a client
 complete can continue it at once, through any gateway.
 """
 
-from typing import Any
-
 from ..dialects.chat import Chat, Json
 from ..server.buffers import STORING, Hold
-from ..store.conversations import MAX_BYTES, encode
+from ..store.conversations import MAX_BYTES
+from ..store.documents import Members, as_object, encode, members, text_of
 from ..upstream.connection import Head
-from .events import parse_object, replace_events, whole_events_end
+from .events import replace_events, whole_events_end
 from .meter import Meter
 
 _LAST_EVENTS = ("response.completed", "response.incomplete")
@@ -24,8 +23,8 @@ class ResponseMeter(Meter):
         """`fields` are set in each copy of the response. `hold` counts what is held back."""
         super().__init__(dialect)
         self.is_too_large = False
-        self._fields, self._hold = fields, hold
-        self._response: Json | None = None
+        self._fields, self._hold = {name: encode(one) for name, one in fields.items()}, hold
+        self._response: Members | None = None
         self._held: list[bytes] = []
         self._held_bytes = 0
         self._rest = b""  # of an event that was too long for the relay to wait for
@@ -49,23 +48,24 @@ class ResponseMeter(Meter):
             data = replace_events(data, self._stamp)
         return self._keep(data) if self.is_holding else data
 
-    def held(self) -> tuple[Json | None, bytes]:
+    def held(self) -> tuple[Members | None, bytes]:
         """The whole response, if the engine has given one, and what the client still lacks."""
         data = b"".join([*self._held, self._rest])
         if self._is_stream:
             return self._response, data
-        if not _is_response(response := parse_object(data)):
+        if not ((response := members(data)) and _is_response(response)):
             return None, data
-        return (response := response | self._fields), encode(response)
+        return (response := response | self._fields), as_object(response)
 
     def _stamp(self, payload: bytes) -> bytes:
-        event = parse_object(payload) if b'"response"' in payload else None
-        if not (isinstance(event, dict) and isinstance(event.get("response"), dict)):
+        event = members(payload) if b'"response"' in payload else None
+        if event is None or (response := members(event.get("response", b""))) is None:
             return payload
-        event["response"] |= self._fields
-        if event.get("type") in _LAST_EVENTS and _is_response(event["response"]):
-            self._response, self.is_holding = event["response"], True
-        return encode(event)
+        response |= self._fields
+        if text_of(event.get("type")) in _LAST_EVENTS and _is_response(response):
+            self._response, self.is_holding = response, True
+        # An event's data may have had several lines.
+        return as_object(event | {"response": as_object(response)}).replace(b"\n", b" ")
 
     def _keep(self, data: bytes) -> bytes:
         self._held_bytes += len(data)
@@ -76,5 +76,5 @@ class ResponseMeter(Meter):
         return b""
 
 
-def _is_response(document: Any) -> bool:
-    return isinstance(document, dict) and isinstance(document.get("output"), list)
+def _is_response(document: Members) -> bool:
+    return document.get("output", b"").startswith(b"[")

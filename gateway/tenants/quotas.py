@@ -8,17 +8,18 @@ once, and the rest of it pauses for a round. That is a fixed time: no answer is 
 import asyncio
 import datetime
 import time
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Protocol
 
 from msgspec import Struct
 
 from ...routing.protocol.peer_messages import Spent
-from ...routing.protocol.tenants import Tenant
+from ...routing.protocol.tenants import Tenant, TenantLimits
 from ...routing.rate_limit import Account, Denial
 from .rate_limits import rate_limit_headers, refusal_for
 
 ROUND_SECONDS = 0.01
+_COUNTS_PER_REQUEST = 10
 _MOST_PAUSES = 5
 _TURNS_TO_HEAR = 2  # one reads the socket, and one its message
 _BYTES_PER_TOKEN = 4
@@ -34,7 +35,21 @@ class Peers(Protocol):
 class Permit(Struct, frozen=True, gc=False):
     account: Account
     estimate: int  # the tokens that it has been charged so far
+    reserved: int  # Of the day's tokens, for its prompt and its answer.
     headers: bytes
+
+
+def counting_account(tenant: str) -> str:
+    """Routes that compute nothing have a limit apart, since agents count tokens all the time."""
+    return f"{tenant} (counting tokens)"
+
+
+def _accounts_of(tenant: Tenant) -> Iterator[tuple[str, TenantLimits]]:
+    if limits := tenant.limits:
+        yield tenant.name, limits
+        if limits.requests_per_minute:
+            counts = _COUNTS_PER_REQUEST * limits.requests_per_minute
+            yield counting_account(tenant.name), TenantLimits(requests_per_minute=counts)
 
 
 class Quotas:
@@ -49,12 +64,10 @@ class Quotas:
     def set_tenants(self, tenants: Iterable[Tenant]) -> None:
         # One with running requests stays, so that they still count if its limits come back.
         accounts = {name: one for name, one in self._accounts.items() if one.running}
-        for tenant in tenants:
-            if tenant.limits:
-                account = self._accounts.get(tenant.name) or Account(tenant.name, tenant.limits)
-                account.advance(time.monotonic(), time.time())
-                account.set_limits(tenant.limits)
-                accounts[tenant.name] = account
+        for name, limits in (pair for tenant in tenants for pair in _accounts_of(tenant)):
+            accounts[name] = account = self._accounts.get(name) or Account(name, limits)
+            account.advance(time.monotonic(), time.time())
+            account.set_limits(limits)
         self._accounts = accounts
 
     def hear_day(self, day: str, tokens: Mapping[str, int]) -> None:
@@ -62,9 +75,9 @@ class Quotas:
         self._stored = (datetime.date.fromisoformat(day) - _DAY_ZERO).days, tokens
 
     async def let_in(
-        self, tenant: str, prompt_bytes: int, pauses_left: int = _MOST_PAUSES
+        self, tenant: str, prompt_bytes: int, most_reply: float, pauses_left: int = _MOST_PAUSES
     ) -> Permit | None:
-        """None if it has just lost its limits."""
+        """None if it has no limits. `most_reply` is in tokens."""
         if not (account := self._accounts.get(tenant)):
             return None
         account.advance(time.monotonic(), time.time())
@@ -72,22 +85,31 @@ class Quotas:
         if (today := stored.get(tenant, 0)) > account.today and day == account.day:
             account.today = today
         denial = account.denial(estimate := prompt_bytes // _BYTES_PER_TOKEN + 1)
-        if (denial or self._links) and pauses_left and self._is_unsure(account, denial, estimate):
+        reply = int(min(most_reply, account.usual_reply))
+        if (
+            (denial or self._links)
+            and pauses_left
+            and self._is_unsure(account, denial, estimate, reply)
+        ):
             await asyncio.sleep(ROUND_SECONDS)
-            return await self.let_in(tenant, prompt_bytes, pauses_left - 1)
+            return await self.let_in(tenant, prompt_bytes, most_reply, pauses_left - 1)
         if denial:
             raise refusal_for(denial, account)
         account.running += 1
+        account.reserved += estimate + reply
         account.spend(1, estimate, 0)
         if self._links:
             self._tell_soon(account, 1, estimate, 0)
-        return Permit(account, estimate, rate_limit_headers(account))
+        return Permit(account, estimate, estimate + reply, rate_limit_headers(account))
 
-    def settle(self, permit: Permit, tokens: int) -> None:
-        """Its request has ended, and took so many tokens in all."""
-        account = permit.account
+    def settle(self, permit: Permit, prompt: int, reply: int) -> None:
+        """Its request has ended, and took so many tokens."""
+        account, tokens = permit.account, prompt + reply
         account.advance(time.monotonic(), time.time())
         account.running -= 1
+        account.reserved -= permit.reserved
+        if reply:  # It follows longer answers at once, and shorter ones slowly.
+            account.usual_reply = max(reply, (3 * account.usual_reply + reply) / 4)
         account.spend(0, tokens - permit.estimate, tokens)
         if self._links:
             self._tell_soon(account, 0, tokens - permit.estimate, tokens)
@@ -108,13 +130,13 @@ class Quotas:
             account.advance(now, time.time())
             account.hear(peer, spent)
 
-    def _is_unsure(self, account: Account, denial: Denial | None, tokens: int) -> bool:
+    def _is_unsure(self, account: Account, denial: Denial | None, tokens: int, reply: int) -> bool:
         if denial:  # its last request may have ended at a peer a moment ago
-            return denial.limit == "concurrent_requests"
+            return denial.limit in ("concurrent_requests", "tokens_per_day") and not denial.is_final
         # Would anything be left if every peer had let in as many as we have, unheard?
         news = self._untold.get(account.tenant), self._in_transit.get(account.tenant)
         unheard = sum(spent.requests for spent in news if spent)
-        return unheard > 0 and unheard * len(self._links) >= account.room(tokens)
+        return unheard > 0 and unheard * len(self._links) >= account.room(tokens, reply)
 
     def _tell_soon(self, account: Account, requests: int, tokens: int, today: int) -> None:
         if not (spent := self._untold.get(account.tenant)):
@@ -122,7 +144,7 @@ class Quotas:
         spent.requests += requests
         spent.tokens += tokens
         spent.today += today
-        spent.running = account.running
+        spent.running, spent.reserved = account.running, account.reserved
         self._telling = self._telling or asyncio.create_task(self._tell())
 
     async def _tell(self) -> None:

@@ -34,10 +34,12 @@ def refusal_for(denial: Denial, account: Account) -> Refusal:
     message = f"{limit} = {getattr(account.limits, denial.limit)}."
     headers, wait = decode(rate_limit_headers(account)), _duration(denial.seconds).decode()
     headers["Retry-After"] = str(math.ceil(denial.seconds))
-    if denial.limit == "tokens_per_day":
+    if denial.is_final:
         message += f" The day ends at 00:00 UTC, in {wait}."
         headers["x-should-retry"] = "false"  # or the SDKs try twice more at once
         return Refusal(429, "insufficient_quota", message, headers=headers)
+    if denial.limit == "tokens_per_day":
+        message += " Its running requests may use up what is left."
     message += f" Try again in {wait}."
     headers["retry-after-ms"] = str(math.ceil(1000 * denial.seconds))
     return Refusal(429, "rate_limit_exceeded", message, headers=headers)

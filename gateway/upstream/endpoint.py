@@ -87,7 +87,7 @@ class Endpoint:
         self.raw_id = entry.id.encode()
         self._on_change = on_change
         self._refusing_since = 0.0
-        self._tokenizes: bool | None = None
+        self._tokenizes = False
         self._last_death = float("-inf"), 0, 0  # when, with how many requests and suspects
 
     @property
@@ -218,12 +218,12 @@ class Endpoint:
         return False
 
     async def can_tokenize(self) -> bool:
-        if self._tokenizes is None:
+        """Only a yes is remembered, since a no may be a passing trouble."""
+        if not self._tokenizes:
             with contextlib.suppress(OSError):
                 body = orjson.dumps({"model": self.base, "prompt": "Hello"})
-                if (status := (await self.ask("/tokenize", _ALIVE_SECONDS, body))[0]) < 500:
-                    self._tokenizes = status == 200
-        return bool(self._tokenizes)
+                self._tokenizes = (await self.ask("/tokenize", _ALIVE_SECONDS, body))[0] == 200
+        return self._tokenizes
 
     async def works(self) -> bool:
         """An engine of ours that has lost a rank answers /health until the controller ends it."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import aiohttp
 from yarl import URL
 
+from ...routing.protocol.store_address import NEEDS_STORE
 from .. import clock
 from .connection import UpstreamConnection
 
@@ -43,6 +44,8 @@ def describe_link_failure(error: Exception, protocol: str) -> str:
         return describe_failure(error)[0]
     if error.status == 401:
         return "does not accept our WARMGATE_CLUSTER_TOKEN"
+    if error.status == 409:
+        return f"refuses this machine. {NEEDS_STORE}"
     return f"does not speak {protocol} (it answers {error.status}). It may be of another release"
 
 

@@ -39,8 +39,8 @@ BUILT_IN: dict[str, Callable[[], Policy]] = {
 
 
 def load_policy(name: str) -> Policy:
-    if name in BUILT_IN:
-        return BUILT_IN[name]()
+    if name.lower() in BUILT_IN:
+        return BUILT_IN[name.lower()]()
     module, _, attribute = name.partition(":")
     if not attribute:
         near = difflib.get_close_matches(name, BUILT_IN, 1)

@@ -30,6 +30,15 @@ class TokenScale:
         self.hashes = Trust(1.0)  # in a prefix whose hashes match
         self.hints = Trust(0.5)  # in the rest of a session's last prompt
         self._bytes, self._tokens = 1024.0, 256.0
+        self._written, self._seconds = 2.0, 0.1  # A guess, which the first answer outweighs.
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of one answer."""
+        return self._written / self._seconds
+
+    def learn_pace(self, tokens: int, seconds: float) -> None:
+        self._written, self._seconds = self._written * 0.95 + tokens, self._seconds * 0.95 + seconds
 
     def learn(self, size: int, tokens: int) -> None:
         # Outside these bounds the prompt was cut short, or is mostly the template's text.
@@ -68,6 +77,10 @@ class Lease(Struct, eq=False):
     @property
     def uncached_bytes(self) -> int:
         return self.size - self.matched_bytes
+
+    def decode_seconds(self, now: float) -> float:
+        """Its time at the replica so far, less what its prefill should have taken."""
+        return max(0.0, now - self.began_at - self.uncached_bytes / self.replica.prefill.speed)
 
     def note_found(self, share: float) -> None:
         """Of the prompt, by the engine. One that has never found anything may just not say."""

@@ -144,7 +144,14 @@ class Spent(_Message, tag=9):
     today: Size  # the tokens of requests that have ended
     day: Size  # since 1970, in UTC
     running: Size  # all that it has at the sender now
+    reserved: Size = 0  # The tokens that those are expected to take.
     is_total: bool = False  # instead, all that the sender knows it to have used anywhere
+
+
+class LeftUsage(_Message, tag=10):
+    """The sender stops while the store is away."""
+
+    day: bytes
 
 
 PeerMessage = (
@@ -158,6 +165,7 @@ PeerMessage = (
     | Stalled
     | Crashed
     | Spent
+    | LeftUsage
 )
 
 encode_batch = msgspec.msgpack.Encoder().encode

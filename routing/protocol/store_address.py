@@ -5,6 +5,12 @@ from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
 
+NO_STORE = "none"
+NEEDS_STORE = (
+    "With `tenants` or `responses`, gateways on several machines need one `store`, or each would "
+    "keep its own part of the usage and the responses. Write `store: redis://HOST:6379/0` for a "
+    "Valkey or Redis that all of them reach, or `store: none` to keep nothing"
+)
 # The password ends at the last `@`, so a generated one works without being percent-encoded.
 _URL = re.compile(
     r"(?i:redis|valkey)(?P<tls>s?)://(?:(?:(?P<user>[^:]*):)?(?P<password>.*)@)?"
@@ -35,7 +41,8 @@ def parse_store(url: str) -> StoreAddress:
     if not found or not 0 < (port := int(found["port"] or 6379)) < 65536:
         raise ValueError(
             "write redis://HOST:PORT/DATABASE for Valkey or Redis, with :PASSWORD@ before the host "
-            "if it has one, and rediss:// for TLS. Leave it out for SQLite in the state folder."
+            "if it has one, and rediss:// for TLS. Leave it out for SQLite in the state folder, "
+            "or write `none` to keep nothing."
         )
     files = dict(parse_qsl(found["query"] or "", keep_blank_values=True))
     if files.keys() - _TLS_FILES or (files and not found["tls"]):

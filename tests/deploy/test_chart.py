@@ -309,7 +309,6 @@ def test_no_secret_is_written_in_the_clear(helm):
         ("mode=proxy", "proxy.selector"),
         ("mode=proxy,proxy.selector.app=vllm", "starts no Ray"),
         ("monitoring.scrapeConfig=true", "secrets.metricsKey"),
-        ("config.responses.keep_days=1", "needs config.store"),
         ("config.store=redis://:hunter2@valkey", "secrets.storePassword"),
     ],
 )

@@ -17,7 +17,7 @@ from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.gateway.dialects.chat import CHAT as CHAT_DIALECT
 from warmgate.gateway.dialects.chat import Tokens
-from warmgate.gateway.store.backend import Usage
+from warmgate.gateway.store.usage import Usage
 from warmgate.gateway.stream.meter import Meter
 from warmgate.gateway.upstream.connection import Head
 

@@ -13,8 +13,8 @@ from tests.support.gateways import CHAT, chat
 from tests.support.processes import http, warmgate
 from tests.support.stores import PASSWORD, TENANTS_IN_A_FILE, settings, two_gateways, usage_report
 from tests.support.waiting import require_program, until, wait_for
-from warmgate.gateway.store.backend import Usage
 from warmgate.gateway.store.store import open_store
+from warmgate.gateway.store.usage import Usage
 
 pytestmark = pytest.mark.slow
 

@@ -34,7 +34,7 @@ class File:
 
     config, name, note, is_valid, is_still = Config(), "", "", True, True
 
-    async def follow(self, on_look):
+    async def follow(self, on_look, spans_machines):
         pass
 
 

@@ -1,7 +1,6 @@
 """A real Valkey or Redis, and what tests of usage share."""
 
 import json
-import shutil
 import signal
 
 import pytest
@@ -11,7 +10,7 @@ import yaml
 from tests.support.gateways import TOKEN
 from tests.support.processes import warmgate
 from tests.support.tenants import as_, entry, tenant
-from tests.support.waiting import free_port, require, wait_for
+from tests.support.waiting import free_port, require_program, wait_for
 from warmgate.gateway.store.store import open_store
 
 PASSWORD = "s3cret/pass@word"
@@ -22,9 +21,9 @@ COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 class Server:
-    def __init__(self, launcher, *options):
-        self._program = shutil.which("valkey-server") or shutil.which("redis-server")
-        require(self._program, "needs the program valkey-server or redis-server")
+    def __init__(self, launcher, *options, program="valkey-server"):
+        require_program(program)
+        self._program = program
         self._launcher, self._options, self.port = launcher, options, free_port()
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.client = redis.Redis(port=self.port, host="127.0.0.1", password=PASSWORD)
@@ -52,12 +51,22 @@ def shared_valkey(launch_once):
     return Server(launch_once)
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
-def store_url(request):
+@pytest.fixture(scope="module")
+def shared_redis(launch_once):
+    return Server(launch_once, program="redis-server")
+
+
+@pytest.fixture(params=["sqlite", "valkey", "redis"])
+def server(request):
     if request.param == "sqlite":
         return None
-    (server := request.getfixturevalue("shared_valkey")).client.flushall()
-    return server.url
+    (found := request.getfixturevalue(f"shared_{request.param}")).client.flushall()
+    return found
+
+
+@pytest.fixture
+def store_url(server):
+    return server and server.url
 
 
 @pytest.fixture

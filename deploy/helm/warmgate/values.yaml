@@ -83,6 +83,15 @@ proxy:
   upstreams: []  # URLs, besides those or in their place
   maxRequests: 256
 
+# The Valkey that the chart brings if `config` has `tenants` or `responses`, and no `store`.
+store:
+  image: valkey/valkey:9-alpine
+  memoryMiB: 1024  # the most that it holds. Its pod asks for twice that, to rewrite its file
+  size: 8Gi
+  storageClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
 service:
   create: true
   name: ""  # the default is the release's

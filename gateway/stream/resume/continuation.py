@@ -39,9 +39,12 @@ def token_limit(request: Json, is_chat: bool) -> int | None:
 
 
 async def continuation(
-    request: Json, is_chat: bool, runs: list[str], overlap: str, ask: Ask
+    request: Json, is_chat: bool, runs: list[str], overlap: str, is_exact: bool, ask: Ask
 ) -> Continuation:
-    """`runs`: the answer so far, cut only between tokens, without the `overlap` at its end."""
+    """`runs`: the answer so far, cut only between tokens, without the `overlap` at its end.
+
+    `is_exact`: only one answer is right, so the engine must be given the very tokens that it wrote.
+    """
     kept, model = "".join(runs), {"model": request.get("model")}
 
     longest = 0
@@ -74,7 +77,10 @@ async def continuation(
         return Continuation(path, request, len(prompt), 0, token_limit(request, is_chat), overlap)
     wanted = await reading(prompt) + kept
     ids = prompt + await tokens_of(runs, plain_tokens)
-    if not (is_right := await reading(ids) == wanted):
+    is_right = await reading(ids) == wanted
+    if is_exact and not (is_right and len(ids) == len(prompt) + len(runs)):
+        raise CannotResume("its events do not show each token")
+    if not is_right:
         ids = prompt + await plain_tokens(kept)
         is_right = await reading(ids) == wanted
     way = None
@@ -89,7 +95,7 @@ async def continuation(
         }
         with contextlib.suppress(CannotResume):  # a template may refuse an unfinished message
             rendered = await tokens(template | going_on)
-            if (rendered == ids or not way) and await reading(rendered) == wanted:
+            if (rendered == ids or not (way or is_exact)) and await reading(rendered) == wanted:
                 way, ids = (CHAT, request | going_on), ids if is_right else rendered
     if way is None:
         raise CannotResume("the model's chat template or tokenizer would change its text")

@@ -2,7 +2,7 @@
 
 The first of three ways that is open is taken:
 
-1. Replay. The engine noted its token ids, and another carries on from those. Any answer can.
+1. Replay. The engine noted its token ids, and another carries on from those. Most answers can.
 2. Continuation. A plain text becomes the end of the prompt.
 3. Repetition. The request is sent again, if it is likely to be answered in the same words.
 """
@@ -192,9 +192,9 @@ class Resumption:
             pieces[-1] += str(answer.stop_reason)  # it was generated, and counts
         try:
             # Only a greedy engine would write the same text again.
-            can_overlap = self._is_greedy and self._can_overlap and not answer.finish_reason
-            runs, overlap = split(pieces, held_back(request), can_overlap)
-            plan = await continuation(request, is_chat, runs, overlap, ask)
+            is_exact = self._is_greedy and not answer.finish_reason
+            runs, overlap = split(pieces, held_back(request), is_exact and self._can_overlap)
+            plan = await continuation(request, is_chat, runs, overlap, is_exact, ask)
             splice = Splice(request, is_chat, answer, plan)
         except MALFORMED:
             raise CannotResume("the other replica does not tokenize as vLLM does") from None

@@ -11,14 +11,17 @@ MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError)
 
 _ANY_VALUE = frozenset(
     """model stream stream_options max_tokens min_tokens temperature top_p top_k min_p seed stop
-    stop_token_ids include_stop_str_in_output ignore_eos presence_penalty frequency_penalty
-    repetition_penalty logit_bias user metadata cache_salt priority""".split()
+    stop_token_ids include_stop_str_in_output ignore_eos repetition_penalty logit_bias
+    user metadata cache_salt priority""".split()
 )
 _CHAT = frozenset(
     "messages max_completion_tokens chat_template_kwargs tools parallel_tool_calls".split()
 )
 _ONLY: dict[str, tuple[object, ...]] = {
     "n": (1,),
+    # These count the answer's tokens, and would forget those that have become part of the prompt.
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
     "echo": (False,),
     "store": (False, True),
     "tool_choice": ("auto", "none"),
@@ -36,6 +39,8 @@ def check_request(request: Json, is_chat: bool) -> None:
         is_off = value is None or (is_chat and name == "logprobs" and value is False)
         if not (is_known or is_off or value in _ONLY.get(name, ())):
             raise CannotResume(f"the request sets `{name[:40]}`")
+    if request.get("seed") is not None and request.get("temperature") != 0:
+        raise CannotResume("the numbers of its `seed` would begin anew")
     if is_chat:
         for message in request["messages"]:
             parts = message.get("content")

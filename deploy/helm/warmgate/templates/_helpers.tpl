@@ -31,6 +31,22 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ end }}
 {{- end }}
 
+{{/* "true" if the file needs a store and names none. */}}
+{{- define "warmgate.bringsStore" -}}
+{{- $file := include "warmgate.file" . | fromYaml }}
+{{- if and (or $file.tenants $file.responses) (not $file.store) }}true{{ end }}
+{{- end }}
+
+{{/* It is named after the Service, so that a second release that takes that over shares it. */}}
+{{- define "warmgate.store" -}}
+{{ .Values.service.name | default .Release.Name }}-store
+{{- end }}
+
+{{/* Pods have it from the start, so that they can follow a file that comes to need the store. */}}
+{{- define "warmgate.storeEnv" -}}
+OWN_STORE_PASSWORD: {secretKeyRef: {name: {{ include "warmgate.store" . }}, key: password}}
+{{- end }}
+
 {{/* The file's own times for a clean end, from which the pods' are derived. */}}
 {{- define "warmgate.seconds" -}}
 {{- $gateway := (include "warmgate.file" . | fromYaml).gateway | default dict }}

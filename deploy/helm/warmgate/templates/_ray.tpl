@@ -54,7 +54,7 @@
 {{- with $added }}{{ $_ := set $start "resources" (merge $offer.resources . | toJson | squote) }}{{ end }}
 
 {{- $secrets := dict "WARMGATE_CLUSTER_TOKEN" "clusterToken" "RAY_AUTH_TOKEN" "rayToken" "HF_TOKEN" "hubToken" }}
-{{- if .isHead }}{{ $_ := set $secrets "STORE_PASSWORD" "storePassword" }}{{ end }}
+{{- if .isHead }}{{ $_ := set $secrets "STORE_PASSWORD" "storePassword" }}{{ $env = merge $env (include "warmgate.storeEnv" $root | fromYaml) }}{{ end }}
 {{- $shared := dict "root" $root "pod" $pod "hasFile" .isHead -}}
 rayStartParams: {{- toYaml $start | nindent 2 }}
 template:

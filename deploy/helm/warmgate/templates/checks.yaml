@@ -26,9 +26,6 @@
 {{- with $file.Error }}
 {{- fail (print "config is not a warmgate.yaml. To pass a file, use --set-file config=FILE. " .) }}
 {{- end }}
-{{- if and $file.responses (not $file.store) }}
-{{- fail "config.responses needs config.store, a Valkey or Redis: each pod would keep its own responses, and lose them." }}
-{{- end }}
 {{- $store := toString $file.store }}
 {{- if and (contains "@" $store) (not (contains "}@" $store)) }}
 {{- fail "config.store holds a password, which the ConfigMap would show. Put it in secrets.storePassword, and write ${STORE_PASSWORD} in its place." }}

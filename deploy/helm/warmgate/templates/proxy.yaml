@@ -32,7 +32,7 @@ spec:
       {{- include "warmgate.podSpec" $shared | nindent 6 }}
       automountServiceAccountToken: false
       containers:
-        - {{ include "warmgate.gatewayContainer" (dict "root" . "command" $command "secrets" (dict "WARMGATE_UPSTREAM_KEYS" "upstreamKeys" "STORE_PASSWORD" "storePassword") "env" $pod.env "envFrom" $pod.envFrom "mounts" $mounts "securityContext" $pod.containerSecurityContext) | indent 10 | trim }}
+        - {{ include "warmgate.gatewayContainer" (dict "root" . "command" $command "secrets" (dict "WARMGATE_UPSTREAM_KEYS" "upstreamKeys" "STORE_PASSWORD" "storePassword") "env" (merge (include "warmgate.storeEnv" . | fromYaml) ($pod.env | default dict)) "envFrom" $pod.envFrom "mounts" $mounts "securityContext" $pod.containerSecurityContext) | indent 10 | trim }}
       {{- with include "warmgate.volumes" $shared | trim }}
       volumes: {{- nindent 8 . }}
       {{- end }}

@@ -11,6 +11,7 @@ from . import grammar
 from .notes import Step
 
 Outputs = AsyncGenerator[Any, None]  # of vLLM's RequestOutput
+_LOOK_BACK = ("thinking_token_budget", "repetition_detection", "trace_decode_token_ids")
 
 
 def can_replay(prompt: Any, params: Any) -> bool:
@@ -23,6 +24,10 @@ def can_replay(prompt: Any, params: Any) -> bool:
         and params.logprobs is None
         and params.prompt_logprobs is None
         and not params.bad_words
+        # These count the answer's own tokens, and a seed's numbers begin anew with each request.
+        and not (params.presence_penalty or params.frequency_penalty)
+        and (params.seed is None or not params.temperature)
+        and all(getattr(params, name, None) is None for name in _LOOK_BACK)
         and not (params.extra_args or {}).get("kv_transfer_params")
     )
 
