@@ -164,7 +164,9 @@ class Endpoint:
             self._refusing_since = now
         replica.refusals += is_refusal
         replica.errors += not is_refusal
-        replica.failing_until = now + _FAILING_SECONDS
+        # One bad request says nothing of a replica, and only answers can clear it of the doubt.
+        if not is_refusal or replica.refusals >= STANDS_OUT_AFTER:
+            replica.failing_until = now + _FAILING_SECONDS
 
     def stands_out(self, others: Sequence[Replica]) -> bool:
         """Whether there is reason to think that its refusals are its own fault."""

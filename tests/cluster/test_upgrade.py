@@ -118,7 +118,7 @@ def test_no_request_is_lost(network, launch, goes_back):
         assert [n["address"] for n in served.status()["nodes"] if n["drained"]] == [worker.address]
 
         assert served.ask("drain", worker.address, "--undo").returncode == 0
-        launch.file(MODEL, tenants=[entry("team")])
+        launch.file(MODEL, tenants=[entry("team")], store="none")
         served.wait(lambda: len(engines() - old_engines) == len(served.replicas()) == 3)
     assert not [text for text in served.status()["warnings"] if "release" in text]
     with head.entered():

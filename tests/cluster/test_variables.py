@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ READ_STORE = (
 
 def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
     (talker := launch.folder / "vllm").write_text(
-        '#!/bin/sh\necho "Error: $KEY $* $(for last; do :; done; cat $last)"; exit 1\n'
+        '#!/bin/sh\n'
+        'echo "Error: $KEY $* $(for w; do [ "$v" != --config ] || cat $w; v=$w; done)"; exit 1\n'
     )
     talker.chmod(0o755)
     (launch.folder / "weights.gguf").touch()
@@ -36,9 +38,8 @@ def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
     assert AT_READER in Path(flags["config"]).read_text() and AT_READER not in str(flags)
     assert [name for name, value in environment.items() if value == ON_NODE] == ["KEY"]
     [bad] = served.wait(lambda: [r for r in served.replicas(model="bad") if r["last_failure"]])
-    assert (
-        "Error: ${SECRET} serve" in bad["last_failure"]
-        and "otlp-traces-endpoint=${SECRET}" in bad["last_failure"]
+    assert "Error: ${SECRET} serve" in bad["last_failure"] and re.search(
+        r"otlp.traces.endpoint\W+\$\{SECRET}", bad["last_failure"]
     )
     served.wait(
         lambda: "${ONLY_AT_READER} is not set" in served.replicas(model="unset")[0]["reason"]

@@ -3,7 +3,10 @@
 import os
 
 import pytest
+import redis
 import yaml
+
+from tests.support.waiting import free_port, require_program, wait_for
 
 from tests.support.chart import CHART, KEY, REQUIRED, ApiServer, Helm, example, one
 from tests.support.kuberay import with_pods
@@ -55,6 +58,7 @@ RAY_OPTIONS = {
 CASES = {name: [example(name)] for name in EXAMPLES} | {
     "ray-options": [TWO_NODES, OPTIONS, RAY_OPTIONS, AUTOSCALING],
     "proxy-options": [example("proxy"), OPTIONS],
+    "own-store": [example("proxy"), {"config": {"responses": {"keep_days": 1}}}],
     "bare-proxy": [
         {"mode": "proxy", "proxy": {"upstreams": ["a:1", "b:2"]}},
         {"noAuth": True, "secrets": {"apiKeys": {"value": ""}}},
@@ -210,7 +214,7 @@ def test_settings_reach_the_pods_that_they_are_for(helm):
     assert ray["HF_TOKEN"] == {"secretKeyRef": {"name": "llm-secrets", "key": "hub-token"}}
     assert sorted(gateway) == ["WARMGATE_API_KEYS_FILE", "WARMGATE_CLUSTER_TOKEN"]
     assert one(objects, "PodDisruptionBudget", "llm")["spec"]["minAvailable"] == 2
-    assert "api-keys" not in one(objects, "Secret")["data"]
+    assert "api-keys" not in one(objects, "Secret", "llm-secrets")["data"]
 
 
 @pytest.mark.parametrize("case", ["ray-options", "proxy-options"])
@@ -316,3 +320,26 @@ def test_wrong_values_are_refused_with_the_way_out(helm, flag, message):
     values = [REQUIRED, TWO_NODES]
     done = helm.run("template", "llm", CHART, "--set", flag, values=values)
     assert done.returncode and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text", ["# Kept.\nresponses: {keep_days: 1}\n...\n", "{responses: {keep_days: 1}, store: }"]
+)
+def test_it_brings_a_store_that_works(helm, launch, monkeypatch, text):
+    objects = helm.render(example("proxy") | {"config": text})
+    [valkey] = one(objects, "StatefulSet")["spec"]["template"]["spec"]["containers"]
+    [gateway] = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"]
+    assert env_of(valkey).items() <= env_of(gateway).items()
+    monkeypatch.setenv("OWN_STORE_PASSWORD", "secret")
+    written = one(objects, "ConfigMap")["data"]["warmgate.yaml"]
+    (file := launch.folder / "file").write_text(written)
+    store = load_config(file, with_models=False).store
+    assert store == "redis://:secret@llm-store.models.svc:6379/0"
+    assert written.startswith("# Kept.") == text.startswith("#")
+    require_program("valkey-server")
+    own = {"$(OWN_STORE_PASSWORD)": "secret", "/data": launch.folder}
+    words = [*valkey["command"], *(own.get(word, word) for word in valkey["args"])]
+    server = launch.start(*words, "--bind", "127.0.0.1", "--port", port := free_port())
+    wait_for(lambda: "Ready to accept" in server.output)
+    settings = redis.Redis("127.0.0.1", port, password="secret").config_get("*")
+    assert (settings["appendonly"], settings["maxmemory"]) == ("yes", str(2**30))

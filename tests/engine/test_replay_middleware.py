@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from warmgate.engine.node.guard.warmgate_replay import middleware, notes
+from warmgate.engine.node.guard.warmgate_replay.generation import can_replay
 from warmgate.engine.node.guard.warmgate_replay.trial import Problems
 
 PROMPT = {"type": "token", "prompt_token_ids": [1]}
 USUAL = {"n": 1, "logprobs": None, "prompt_logprobs": None, "bad_words": [], "extra_args": None}
+USUAL |= {"presence_penalty": 0, "frequency_penalty": 0, "seed": None, "temperature": 1}
 PARAMS = SimpleNamespace(
     output_kind=SimpleNamespace(name="DELTA"), structured_outputs=None, **USUAL
 )
@@ -84,3 +86,17 @@ async def test_an_unknown_engines_stream_passes_as_it_is(monkeypatch, outputs, c
 async def test_an_abort_is_an_error_even_where_nothing_can_be_replayed(monkeypatch):
     status, body = await answer(monkeypatch, [output("abort")], as_today, "why", is_stream=False)
     assert status == 500 and "gave this answer up" in json.loads(body)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "can"),
+    [
+        ({"seed": 1, "temperature": 0}, True),
+        ({"seed": 1}, False),
+        ({"presence_penalty": 0.5, "temperature": 0}, False),
+        ({"frequency_penalty": 0.5}, False),
+        ({"thinking_token_budget": 9}, False),
+    ],
+)
+def test_a_sampler_with_a_state_of_its_own_is_not_replayed(changes, can):
+    assert can_replay(PROMPT, SimpleNamespace(**vars(PARAMS) | changes)) == can

@@ -162,3 +162,21 @@ def test_a_cluster_file_has_the_same_rules(tmp_path):
     path.write_text("nodes: [{name: a, cpus: 1, gpus:8}]")
     with pytest.raises(FileError, match="space after the colon"):
         load_cluster(path)
+
+
+def test_anchors_and_any_letter_case(tmp_path):
+    key = "sha256:" + "0" * 64
+    (file := tmp_path / "f.yaml").write_text(
+        "x-usual: &usual {engine: SIM, replicas: 2}\nmodels:\n  - {<<: *usual, source: m}\n"
+        f"routing: {{policy: Prefix}}\ntenants:\n  - {{name: a, keys: ['{key}'], priority: High}}\n"
+    )
+    config = load_config(file)
+    assert (config.models[0].engine, config.models[0].replicas) == ("sim", 2)
+    assert config.tenants[0].priority == "high"
+
+
+def test_the_order_of_keys_makes_no_other_version():
+    options = {"dtype": "half", "hf_overrides": {"a": 1, "b": 2}}
+    turned = {"hf_overrides": {"b": 2, "a": 1}, "dtype": "half"}
+    one, other = (ModelSpec("m", engine_args=each) for each in (options, turned))
+    assert (one.version, one.weights) == (other.version, other.weights)

@@ -239,7 +239,7 @@ async def test_tiny_items_are_read_by_a_helper_of_their_own(gateway, engine, mon
 
 def summarize_many(text, encoding="utf-8"):
     body = text.replace("MANY", "0," * 600_000 + "0").encode(encoding)
-    return summary.summarize(FORWARDED["/v1/responses"], body, summary.Reading(b"", 0, 5))
+    return summary.summarize(FORWARDED["/v1/responses"], body, summary.ReadOptions(b"", 0, 5))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -257,10 +257,11 @@ def test_very_many_values_are_not_parsed(other, encoding, monkeypatch):
         ('{"input":[MANY]', "invalid_json"),
         ('{"model":[MANY]}', "invalid_type"),
         ('{"input":[MANY],"background":true}', "not_supported"),
+        ('{"input":[MANY,{"type": "item_reference"}]}', "not_supported"),
         ('{"input":[MANY,[[[[]]]]]}', "nesting_exceeded"),
         ('{"input":[MANY,%s]}' % ("[" * 99_999 + "]" * 99_999), "nesting_exceeded"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_they_are_refused_as_fewer_would_be(text, code):
     with pytest.raises(Refusal) as raised:
@@ -297,7 +298,7 @@ def test_the_depth_is_found_without_parsing(value):
 def test_a_form_of_very_many_parts_is_refused(kind, part):
     with pytest.raises(Refusal, match="at most 2000 parts"):
         summary.summarize(
-            FORWARDED["/v1/audio/translations"], part * 3000, summary.Reading(kind.encode(), 0, 5)
+            FORWARDED["/v1/audio/translations"], part * 3000, summary.ReadOptions(kind.encode(), 0, 5)
         )
 
 

@@ -152,3 +152,27 @@ async def test_gateways_that_cannot_hear_each_other_each_allow_the_limit(rig, en
         tenants = limited(requests_per_minute=2)
         alone = await rig.gateway(engine, env=TOKEN, peers=peers, tenants=tenants)
         assert await statuses(alone, alone, alone) == [200, 200, 429]
+
+
+async def test_a_burst_cannot_pass_the_days_limit(rig, engine):
+    engine.holds()
+    gateways = await rig.peers(2, engine, tenants=limited(tokens_per_day=1000))
+    body = chat("four" * 100, max_tokens=100)
+    burst = [gateways[n % 2].later(body, headers=A) for n in range(60)]
+    await until(lambda: sum(one.done() for one in burst) + len(engine.seen) == 60)
+    assert 4 <= len(engine.seen) <= 6
+    for seen in engine.seen:
+        seen.send(whole(USAGE))
+    refusals = [reply for reply in await asyncio.gather(*burst) if not reply.ok]
+    assert {reply.headers["Retry-After"] for reply in refusals} == {"1"}
+    engine.answer = lambda seen: asyncio.sleep(0, seen.send(whole(USAGE)))
+    assert await statuses(*gateways) == [200, 200]  # The answers took less than was reserved.
+
+
+async def test_counting_tokens_has_a_limit_apart_and_a_limit_is_no_overload(rig, engine):
+    tenants = [tenant("a", admin=True, limits={"requests_per_minute": 1})]
+    gateway = await rig.gateway(engine, tenants=tenants)
+    counts = [(await gateway.post(path="/tokenize", headers=A)).status for _ in range(11)]
+    assert counts == [200] * 10 + [429] and await statuses(gateway, gateway) == [200, 429]
+    outcomes = [await gateway.metric("requests_total", outcome=o) for o in ("limited", "overloaded")]
+    assert outcomes == [2, 0]

@@ -27,9 +27,10 @@ async def error_of(call):
     with pytest.raises(anthropic.APIStatusError) as raised:
         await call
     error = raised.value
-    assert error.body["type"] == "error" and error.type in typing.get_args(
-        anthropic.types.ErrorType
-    )
+    # Anthropic's API reference has this type for 413, and the SDK's list lacks it.
+    known = (*typing.get_args(anthropic.types.ErrorType), "request_too_large")
+    assert error.body["type"] == "error" and error.type in known
+    assert error.response.headers["request-id"] == "r1"
     assert error.body["error"].keys() >= {"message", "type", "param", "code"}
     assert error.body["error"]["code"] == error.error_code
     return error.status_code, error.type, error.error_code, error.request_id
@@ -49,9 +50,9 @@ async def test_anthropics_sdk_understands_every_refusal(rig, engine):
         )
     ] == [
         (401, "authentication_error", "invalid_api_key", "r1"),
-        (404, "invalid_request_error", "model_not_found", "r1"),
-        (413, "invalid_request_error", "body_bytes_exceeded", "r1"),
-        (404, "invalid_request_error", "route_not_found", "r1"),
+        (404, "not_found_error", "model_not_found", "r1"),
+        (413, "request_too_large", "body_bytes_exceeded", "r1"),
+        (404, "not_found_error", "route_not_found", "r1"),
         (405, "invalid_request_error", "method_not_allowed", "r1"),
     ]
 

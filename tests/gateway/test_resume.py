@@ -255,3 +255,13 @@ async def test_a_last_event_without_its_empty_line(gateway, engine, is_whole):
 
     rest = (await gateway.post(chat(stream=True))).body.removeprefix(event("a"))
     assert rest == last if is_whole else rest.startswith(b'data: {"error"')
+
+
+@pytest.mark.parametrize(
+    "fields", [{"seed": 1, "temperature": 1}, {"presence_penalty": 1, "temperature": 0}]
+)
+async def test_a_sampler_with_a_state_starts_again_and_is_compared(sim, fields):
+    gateway, body = await sim.gateway(), chat(max_tokens=9, **USAGE, **fields)
+    undisturbed, sim.cuts = await read(gateway, body), [4]
+    assert await read(gateway, body) == undisturbed
+    assert len({seen.body for seen in sim.generations}) == 1 and len(sim.generations) == 3

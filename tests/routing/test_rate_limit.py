@@ -44,13 +44,13 @@ def test_a_long_answer_is_paid_off_and_idle_time_saves_up_one_minute_at_most():
     one = account(tokens_per_minute=1000)
     one.advance(3600, NOON)
     one.spend(1, 3000, 3000)
-    assert one.denial(100) == ("tokens_per_minute", pytest.approx(126))
+    assert one.denial(100) == ("tokens_per_minute", pytest.approx(126), False)
 
 
 def test_the_day_ends_at_midnight_and_a_clock_that_goes_back_does_not_start_another():
     one = account(tokens_per_day=100)
     one.spend(1, 0, 100)
-    assert one.denial(1) == ("tokens_per_day", DAY_SECONDS / 2)
+    assert one.denial(1) == ("tokens_per_day", DAY_SECONDS / 2, True)
     one.advance(1, NOON - DAY_SECONDS)
     assert one.denial(1)
     one.advance(2, NOON + DAY_SECONDS / 2)

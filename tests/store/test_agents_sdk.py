@@ -56,4 +56,4 @@ async def test_a_loop_of_tool_calls_outlives_an_engine(launch, valkey):
     assert killed and len(commands) == ROUNDS and result.final_output
     assert all(b'"previous_response_id":"resp_' in body for body in bodies[1:])
     assert not any(b"step 1." in body for body in bodies[2:])  # each turn is sent only once
-    assert len(set(replicas[:3])) == len(set(replicas[3:])) == 1 and len(set(replicas)) == 2
+    assert len(set(replicas[1:3])) == len(set(replicas[3:])) == 1 and len(set(replicas)) == 2

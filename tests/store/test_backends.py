@@ -227,6 +227,7 @@ async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
 
     store = SimpleNamespace(is_on=True, backend=Counting(), state_folder=Path("/none"), config="")
     ledger = Ledger(store, lambda *_: None, lambda: NOON)
+    ledger._adopted_for = "counting"  # A thread would not follow virtual time.
     ledger.add(Usage("a", "m", 1, 5, 0, 1))
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(ledger.keep_in_step(), 59.5)
@@ -255,7 +256,7 @@ async def test_no_evicted_key_doubles_a_count(valkey, tmp_path):
     ledger = ledger_of(valkey.url, tmp_path)
     ledger.add(Usage("a", "m", 1, 10))
     await ledger.step()
-    for key in valkey.client.keys():
+    for key in list(valkey.client.scan_iter()):
         valkey.client.delete(key)
         await ledger.step()
         assert ledger.today[1] == [Usage("a", "m", 1, 10)], key

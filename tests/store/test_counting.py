@@ -1,8 +1,11 @@
 """Tokens, from an engine's answer to the metrics, the access log and the store."""
 
 import asyncio
+import io
 import itertools
 import json
+import shutil
+import wave
 
 import pytest
 from hypothesis import given
@@ -271,3 +274,48 @@ async def test_a_restart_does_not_reset_the_day(rig, engine, store_url):
         await until(lambda gateway=gateway: gateway.inner.own_routes.ready)
         assert ((await gateway.post(STREAMED, headers=A)).error or {}).get("code") == code
         await gateway.stop()
+
+
+async def test_an_unstreamed_answer_that_is_left_counts_what_was_written(gateway, engine):
+    engine.holds()
+    asking = gateway.later(chat(max_tokens=50), headers=A)
+    await until(lambda: engine.seen)
+    [lease] = gateway.inner.router.leases.values()
+    lease.began_at -= 3600
+    asking.cancel()
+    [usage] = await counted(gateway)
+    assert (usage.estimated_requests, usage.completion_tokens) == (1, 50)
+
+
+@pytest.mark.parametrize(("usage", "seconds"), [({"type": "duration", "seconds": 7}, 7), (None, 3)])
+async def test_audio_is_counted_in_seconds(gateway, engine, usage, seconds):
+    engine.answer = lambda seen: asyncio.sleep(0, seen.send(whole(compact({"usage": usage}))))
+    with wave.open(sound := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(40_000))
+    async with gateway.sdk("sk-a") as sdk:
+        await sdk.audio.transcriptions.create(model="m", file=("a.wav", sound.getvalue()))
+    assert [one.audio_seconds for one in await counted(gateway)] == [seconds]
+
+
+async def test_a_gateway_that_stops_while_the_store_is_away_leaves_its_counts_to_a_peer(
+    rig, engine, valkey
+):
+    leaving, staying = await rig.peers(2, engine, tenants=TENANTS, store=valkey.url)
+    valkey.kill()
+    streams(engine, event("a"), USAGE_EVENT, DONE)
+    await leaving.post(STREAMED, headers=A)
+    await leaving.stop()
+    shutil.rmtree(rig.state_folder)
+    valkey.start()
+    assert await counted(staying) == [Usage("a", "m", 1, 100, 32, 7)]
+
+
+async def test_others_are_served_during_a_long_scrape(gateway):
+    for number in range(3000):
+        gateway.inner.ledger.add(Usage(f"t{number}", "m", 1, 1))
+    scrape, turns = asyncio.create_task(gateway.inner.metrics.page()), 0
+    while not scrape.done():
+        turns += await asyncio.sleep(0, 1)
+    assert turns >= 10 and scrape.result().count(b"# TYPE warmgate_tokens_total") == 1
+    assert scrape.result().count(b'warmgate_tokens_total{kind="prompt"') == 3000

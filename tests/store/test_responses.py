@@ -12,7 +12,9 @@ from tests.support.gateways import chat
 from tests.support.stores import PASSWORD, TENANTS, A, B
 from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, whole
 from tests.support.waiting import until
+from warmgate.gateway import response_routes
 from warmgate.gateway.request import stored
+from warmgate.gateway.store import conversations
 from warmgate.gateway.stream import response_meter
 
 pytestmark = pytest.mark.slow
@@ -231,7 +233,9 @@ async def test_a_conversation_and_an_answer_are_bounded(rig, engine, monkeypatch
 
 async def test_without_the_setting_the_error_names_it(rig, engine):
     gateway = await rig.gateway(engine)
-    assert (await ask(gateway, "one", store=True)).id == "resp_engine"
+    assert (await ask(gateway, "one")).id == "resp_engine"
+    with pytest.raises(openai.BadRequestError, match=r"responses\.keep_days"):
+        await ask(gateway, "one", store=True)
     for reply in (
         await gateway.post({"model": "m", "previous_response_id": "resp_engine"}, PATH),
         await gateway.get(f"{PATH}/resp_engine"),
@@ -318,3 +322,48 @@ async def test_calls_of_the_engines_own_tools_are_not_sent_back_to_it(plain, eng
         answer["output"][2],
         user("two"),
     ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"conversation": "conv_1"},
+        {"prompt": {"id": "pmpt_1"}},
+        {"context_management": [{"type": "compaction"}]},
+        {"input": [{"id": "msg_1"}]},
+        {"input": [{"type": "compaction", "encrypted_content": "x"}]},
+        {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]},
+        {"tools": [{"type": "file_search", "vector_store_ids": ["v"]}]},
+    ],
+)
+async def test_what_refers_to_state_that_nobody_keeps_is_refused(plain, engine, fields):
+    reply = await plain.post({"model": "m", "input": "a"} | fields, PATH)
+    assert (reply.status, reply.error["code"]) == (400, "not_supported")
+    assert reply.error["param"] in fields and not engine.seen
+
+
+async def test_one_tenant_cannot_fill_the_store(rig, engine, valkey):
+    valkey.client.config_set("maxmemory", "8mb")
+    gateway = await rig.gateway(engine, tenants=TENANTS, store=valkey.url, keep_days=1)
+
+    async def store(headers):
+        return await gateway.post(
+            {"model": "m", "input": secrets.token_hex(300_000)}, PATH, headers
+        )
+
+    replies = await asyncio.gather(*(store(A) for _ in range(30)))
+    assert {r.error["code"] if r.error else "" for r in replies} == {"", "storage_exceeded"}
+    engine.seen.clear()
+    assert (await store(A)).status == 429 and not engine.seen
+    assert (await store(B)).ok
+
+
+async def test_a_large_input_is_listed_in_slices(plain):
+    stored_one = await ask(plain, [user("a")] * 5000)
+    found = await conversations.read_conversation(
+        plain.inner.store.backend, "default", stored_one.id
+    )
+    listing, turns = asyncio.create_task(response_routes._input_items(found)), 0
+    while not listing.done():
+        turns += await asyncio.sleep(0, 1)
+    assert turns >= 5 and len(listing.result()) == 5000

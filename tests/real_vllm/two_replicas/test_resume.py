@@ -33,11 +33,11 @@ EXACT = {
     | {"user": "u", "metadata": {"a": "b"}, "store": False, "cache_salt": "s", "priority": 0}
     | {"chat_template_kwargs": {"a": 1}, "response_format": {"type": "text"}, "logprobs": False},
 }
-SAMPLED = (
-    CHAT
-    | {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.05, "seed": 3, "ignore_eos": True}
-    | {"presence_penalty": 0.5, "frequency_penalty": 0.5}
-)
+SAMPLED = CHAT | {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.05, "ignore_eos": True}
+REPEATED = {
+    "seed": SAMPLED | {"seed": 3},
+    "penalties": CHAT | {"presence_penalty": 1.5, "frequency_penalty": 1.5},
+}
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def wire(rig, served):
 
 
 def test_every_field_that_is_resumed_is_tried():
-    tried = {name for body in (*EXACT.values(), SAMPLED) for name in body}
+    tried = {name for body in (*EXACT.values(), *REPEATED.values()) for name in body}
     assert shapes._ANY_VALUE | shapes._CHAT | shapes._ONLY.keys() <= tried
 
 
@@ -61,15 +61,21 @@ async def test_a_greedy_stream_is_the_same_as_an_undisturbed_one(wire, name):
     assert await gateway.metric("retries_total", reason="resumed")
 
 
-async def test_a_sampled_stream_goes_on_from_its_own_text(wire):
+@pytest.mark.parametrize("name", REPEATED)
+async def test_a_sampler_with_a_state_gives_the_undisturbed_answer(wire, name):
     gateway = await wire.gateway()
-    undisturbed, wire.cuts = await read(gateway, SAMPLED), [7]
+    undisturbed, wire.cuts = await read(gateway, REPEATED[name]), [7]
+    assert await read(gateway, REPEATED[name]) == undisturbed
+    assert not [seen for seen in wire.generations if b"continue" in seen.body]
+
+
+async def test_a_sampled_stream_goes_on_from_its_own_text(wire):
+    gateway, wire.cuts = await wire.gateway(), [7]
     resumed = await read(gateway, SAMPLED)
     [begun] = [
         json.loads(s.body)["messages"][1:] for s in wire.generations if b"continue" in s.body
     ]
-    assert all(one["text"].startswith(begun[0]["content"]) for one in (undisturbed, resumed))
-    assert resumed | {"text": ""} == undisturbed | {"text": ""}
+    assert resumed["text"].startswith(begun[0]["content"])
 
 
 async def test_kill_9_in_the_middle_of_a_stream(served):
