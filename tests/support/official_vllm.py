@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from warmgate.engine.decisions.vllm.versions import GPU_VERSION
+from warmgate.engine.decisions.vllm.versions import GPU_VERSION, NIXL_VERSION
 from warmgate.engine.node.find_vllm import INSTALLED_MARK, package_folders
 from warmgate.engine.node.install_vllm import install
 from warmgate.engine.node.paths import vllm_environment
@@ -29,6 +29,7 @@ _FOR_GPUS = re.compile(
     re.IGNORECASE,
 )
 _TRITON = "triton==3.9.0"
+_NIXL = f"nixl=={NIXL_VERSION}", f"nixl-cu12=={NIXL_VERSION}"
 _SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # The interpreter refuses a mask that it has itself widened, as it does in the grammar's kernel.
 _WIDE_MASK = "_interpreter.store(ptrs.data, value.data, mask.data"
@@ -75,7 +76,7 @@ def _build(folder, base, version):
     [own], [borrowed] = (package_folders(one / "bin/activate") for one in (folder, base))
     (aside := folder / "metadata").mkdir()
     (own / "cpu.pth").write_text(f"{aside}\n{borrowed}\nimport os; os.environ.update({_SETTINGS})")
-    pip("--no-deps", "--ignore-installed", f"vllm=={version}", _TRITON)
+    pip("--no-deps", "--ignore-installed", f"vllm=={version}", _TRITON, *_NIXL)
 
     [wheel] = importlib.metadata.distributions(name="vllm", path=[str(own)])
     needs = [re.sub(r'; extra == "audio"$', "", line) for line in wheel.requires]

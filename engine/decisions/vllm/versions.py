@@ -6,6 +6,7 @@ from ...config.spec import ModelSpec
 
 GPU_VERSION = "0.36.0"
 CPU_VERSION = "0.32.0"
+NIXL_VERSION = "1.5.1"  # Engines pull cached prefixes from each other with it.
 
 
 def untested_warning(version: str) -> str:
