@@ -65,9 +65,9 @@ class Stage:
         }
 
     def start(self, store: str | None) -> None:
+        self._start_store(store or "redis-server", 7380)  # For usage and responses.
         if store:
-            line = f"{store} --port 7379 --bind {self.head.address} --protected-mode no"
-            self._run(self.head, "store", *line.split(), "--save", "", "--dir", self.folder)
+            self._start_store(store, 7379)
             self._of_the_head = {"RAY_REDIS_ADDRESS": f"{self.head.address}:7379"}
         self.write_file()
         for host in self.hosts:
@@ -75,6 +75,10 @@ class Stage:
             self.start_gateway(host)
         self.start_controller()
         self.until_whole()
+
+    def _start_store(self, program: str, port: int) -> None:
+        line = f"{program} --port {port} --bind {self.head.address} --protected-mode no"
+        self._run(self.head, "store", *line.split(), "--save", "", "--dir", self.folder)
 
     def close(self) -> None:
         for started in self._started:
@@ -112,7 +116,8 @@ class Stage:
             "models": models,
             "routes": [{"name": "canary", "to": {"plain": 4, "split": 1}, "fallback": ["plain"]}],
             "tenants": [{"name": n, "keys": [key_hash(n)], **t} for n, t in TENANTS.items()],
-            "responses": {"keep_days": 1},  # the hosts share a folder, and so SQLite's file
+            "responses": {"keep_days": 1},
+            "store": f"redis://{self.head.address}:7380",
         }
         (self.folder / "warmgate.yaml").write_text(yaml.safe_dump(file))
 

@@ -19,7 +19,7 @@ READ_STORE = (
 
 def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
     (talker := launch.folder / "vllm").write_text(
-        '#!/bin/sh\n'
+        "#!/bin/sh\n"
         'echo "Error: $KEY $* $(for w; do [ "$v" != --config ] || cat $w; v=$w; done)"; exit 1\n'
     )
     talker.chmod(0o755)

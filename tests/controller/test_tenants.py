@@ -2,10 +2,10 @@
 
 import pytest
 
-from warmgate.engine.control.states import CannotWork
 from tests.support.controlled import Controlled, model
 from tests.support.tenants import entry, tenant
 from tests.support.virtual_time import in_virtual_time
+from warmgate.engine.control.states import CannotWork
 
 
 @in_virtual_time

@@ -6,11 +6,10 @@ import pytest
 import redis
 import yaml
 
-from tests.support.waiting import free_port, require_program, wait_for
-
 from tests.support.chart import CHART, KEY, REQUIRED, ApiServer, Helm, example, one
 from tests.support.kuberay import with_pods
 from tests.support.tenants import entry
+from tests.support.waiting import free_port, require_program, wait_for
 from warmgate.engine.config.config_file import load_config
 from warmgate.routing.protocol.table import GatewaySettings
 

@@ -298,7 +298,9 @@ def test_the_depth_is_found_without_parsing(value):
 def test_a_form_of_very_many_parts_is_refused(kind, part):
     with pytest.raises(Refusal, match="at most 2000 parts"):
         summary.summarize(
-            FORWARDED["/v1/audio/translations"], part * 3000, summary.ReadOptions(kind.encode(), 0, 5)
+            FORWARDED["/v1/audio/translations"],
+            part * 3000,
+            summary.ReadOptions(kind.encode(), 0, 5),
         )
 
 

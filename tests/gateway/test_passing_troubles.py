@@ -27,19 +27,21 @@ async def test_a_shorter_fallback_does_not_blame_the_client(rig):
 
 
 async def test_time_at_an_engine_is_no_time_in_the_queue(rig):
-    engines, answers = [await rig.upstream(), await rig.upstream()], []
+    busy = "vllm:num_requests_running 5"
+    engines, answers = [await rig.upstream(metrics=busy) for _ in range(2)], []
 
     async def answer(seen):
         answers.append(seen)
         if len(answers) == 1:
             await asyncio.sleep(0.4)
             return seen.writer.transport.abort()
-        full = whole(compact({"error": {"message": "The engine is at capacity."}}), 429)
+        full = whole(compact({"error": {"message": "The queue is full."}}), 429)
         seen.send(full if len(answers) == 2 else whole())
 
     for engine in engines:
         engine.answer = answer
     gateway = await rig.gateway(*engines, queue_seconds=0.3)
+    await until(lambda: all(one.unowned for one in gateway.inner.router.replicas.values()))
     assert (await gateway.post()).status == 200
 
 

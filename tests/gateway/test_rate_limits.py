@@ -174,5 +174,7 @@ async def test_counting_tokens_has_a_limit_apart_and_a_limit_is_no_overload(rig,
     gateway = await rig.gateway(engine, tenants=tenants)
     counts = [(await gateway.post(path="/tokenize", headers=A)).status for _ in range(11)]
     assert counts == [200] * 10 + [429] and await statuses(gateway, gateway) == [200, 429]
-    outcomes = [await gateway.metric("requests_total", outcome=o) for o in ("limited", "overloaded")]
+    outcomes = [
+        await gateway.metric("requests_total", outcome=o) for o in ("limited", "overloaded")
+    ]
     assert outcomes == [2, 0]
