@@ -9,6 +9,7 @@ from math import inf
 
 from warmgate.routing.balance.replica import Lease, Replica
 from warmgate.routing.balance.router import Router
+from warmgate.routing.balance.shared_cache import SharedCache
 from warmgate.routing.protocol.peer_messages import (
     ENDED_SECONDS,
     PeerMessage,
@@ -77,22 +78,28 @@ class Gateway:
         name: str,
         clock: Clock,
         outbox: Outbox,
-        cache_tokens: Sequence[int],
+        readings: Sequence[Reading],
         max_requests: int,
         limits: Limits,
         delay: float,
     ) -> None:
         self.name, self.router = name, Router(outbox)
-        self.replicas = [Replica(str(n), str(n), max_requests) for n in range(len(cache_tokens))]
-        for replica, tokens in zip(self.replicas, cache_tokens, strict=True):
+        self.replicas = [Replica(str(n), str(n), max_requests) for n in range(len(readings))]
+        for replica, reading in zip(self.replicas, readings, strict=True):
             self.router.replicas[replica.url], replica.scale = replica, self.replicas[0].scale
-            replica.take_reading(Reading(tokens), 0)
+            replica.take_reading(reading, 0)
         self.serving = self.replicas
         self.scheduler = Scheduler(self.router, lambda *_: self.serving)
         self.scheduler.limits = limits
         self.decision_seconds = self.hearing_seconds = 0.0
         self._clock, self._outbox, self._delay, self._timer = clock, outbox, delay, inf
         self._waiting: dict[Waiting, Callable[[Lease | None], None]] = {}
+
+    def share_caches(self) -> None:
+        shared = SharedCache[Replica]()
+        shared.sources = shared.serving = self.replicas
+        for replica in self.replicas:
+            replica.shared = shared
 
     def admit(self, ticket: Ticket, then: Callable[[Lease | None], None]) -> None:
         """`then` is called once it has its lease, or is refused."""

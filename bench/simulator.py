@@ -15,12 +15,13 @@ from msgspec import structs
 
 from warmgate.cli.bench.trace import BLOCK_TOKENS, Row
 from warmgate.engine.sim.batching import Batcher, Hardware, Job
+from warmgate.engine.sim.host_tier import HostTier
 from warmgate.routing.balance.policy import Policy
 from warmgate.routing.balance.prefix_policy import PrefixPolicy
-from warmgate.routing.balance.replica import Lease
+from warmgate.routing.balance.replica import Lease, Replica
 from warmgate.routing.cache.key import read_prompt
 from warmgate.routing.cache.prompt import Prompt
-from warmgate.routing.protocol.peer_messages import PeerMessage, Reading, encode_batch
+from warmgate.routing.protocol.peer_messages import PeerMessage, Reading, Stage, encode_batch
 from warmgate.routing.protocol.table import DEFAULT_MAX_REQUESTS, Limits
 from warmgate.routing.schedule.ticket import Priority, Ticket
 
@@ -29,6 +30,7 @@ from .teams import Answer, Team
 
 HARDWARE = Hardware(block_tokens=BLOCK_TOKENS, report_every=32)
 _READING_SECONDS = 2.0
+_ENGINES_BLOCK = 16
 
 
 def faster(hardware: Hardware, times: float) -> Hardware:
@@ -36,6 +38,8 @@ def faster(hardware: Hardware, times: float) -> Hardware:
         hardware,
         step_seconds=hardware.step_seconds / times,
         prefill_tokens_per_second=hardware.prefill_tokens_per_second * times,
+        host_tokens_per_second=hardware.host_tokens_per_second * times,
+        pull_tokens_per_second=hardware.pull_tokens_per_second * times,
         decode_seconds_per_context_token=hardware.decode_seconds_per_context_token / times,
     )
 
@@ -83,6 +87,7 @@ class Setting:
     last_joins_at: float = 0  # the last replica
     tenants: int = 0  # each request of a trace is that of a random one
     reports_hits: bool = False  # Answers say how much of their prompt was cached.
+    pulls: bool = False  # The gateways know that the replicas can pull from each other.
     seed: int = 1
 
 
@@ -92,6 +97,7 @@ class Outcome:
     first_token: list[float] = field(default_factory=list)
     uncached_tokens: list[int] = field(default_factory=list)  # in the order of `first_token`
     duration: list[float] = field(default_factory=list)
+    token_seconds: list[float] = field(default_factory=list)  # of each longer answer
     refused: list[float] = field(default_factory=list)  # after how long
     sent: list[tuple[float, int]] = field(default_factory=list)  # when, and to which replica
     seconds: float = 0  # until the last answer
@@ -115,6 +121,8 @@ class Simulation:
         self._random = random.Random(setting.seed)
         self._is_linked = setting.linked and setting.gateways > 1
         self._engines = [Batcher(faster(one, setting.speed)) for one in setting.replicas]
+        self._tiers = [HostTier(engine.hardware) for engine in self._engines]
+        self._computed_tokens = self._asked_tokens = 0
         self._ticking: set[int] = set()
         self._unsent: Iterable[Arrival] = ()
         self._unanswered = 0
@@ -158,17 +166,22 @@ class Simulation:
         outcome.decision_seconds = sum(gateway.decision_seconds for gateway in self._policies)
         outcome.hearing_seconds = sum(gateway.hearing_seconds for gateway in self._policies)
         outcome.prompt_tokens = [engine.prompt_tokens for engine in self._engines]
-        outcome.hit_rate = sum(e.cached_tokens for e in self._engines) / sum(outcome.prompt_tokens)
+        outcome.hit_rate = 1 - self._computed_tokens / self._asked_tokens
         return outcome
 
     def _make_gateway(self) -> Gateway:
         setting = self._setting
-        caches = [hardware.cache_tokens * setting.has_metrics for hardware in setting.replicas]
+        caches = [
+            Reading(one.cache_tokens * setting.has_metrics, host_tokens=one.host_tokens)
+            for one in setting.replicas
+        ]
         name, clock = str(len(self._policies)), self._clock
         outbox = Outbox(clock, partial(self._broadcast, name) if self._is_linked else None)
         terms = setting.max_requests, setting.limits, setting.delay
         gateway = Gateway(name, clock, outbox, caches, *terms)
         gateway.router.is_cut_off = not setting.linked
+        if setting.pulls:
+            gateway.share_caches()
         self._policies[gateway] = setting.policy()
         return gateway
 
@@ -196,6 +209,8 @@ class Simulation:
             )
         elif setting.tenants:
             ticket = structs.replace(ticket, tenant=str(self._random.randrange(setting.tenants)))
+        if setting.pulls:
+            ticket = structs.replace(ticket, can_pull=True, decodes=arrival.row.output_length > 8)
         gateway.admit(ticket, partial(self._send, gateway, ticket, arrival))
 
     def _send(
@@ -205,32 +220,58 @@ class Simulation:
         if not lease:
             outcome.refused.append(self._since(ticket.since))
             return self._answered(arrival, 0)
+        first_token, is_prefill = 0.0, lease.stage is Stage.PREFILL
 
         def begin(uncached_tokens: int) -> None:
-            outcome.first_token.append(self._since(ticket.since))
+            nonlocal first_token
+            outcome.first_token.append(first_token := self._since(ticket.since))
             outcome.uncached_tokens.append(uncached_tokens)
             if lease.streamed:
                 gateway.router.first_token(lease, clock.now)
                 gateway.serve()
 
         def end(reply_bytes: int) -> None:
-            if self._setting.reports_hits:
+            if self._setting.reports_hits and lease.stage is Stage.WHOLE:
                 lease.note_found(job.cached_tokens / job.prompt_tokens)
-            outcome.duration.append(self._since(ticket.since))
+            outcome.duration.append(seconds := self._since(ticket.since))
+            if job.output_tokens > 16:
+                outcome.token_seconds.append((seconds - first_token) / (job.output_tokens - 1))
+            self._asked_tokens += job.prompt_tokens
             gateway.scheduler.release(lease, reply_bytes, clock.now)
             gateway.serve()
             self._answered(arrival, row.input_length + row.output_length)
 
+        def hand_over() -> None:
+            after = gateway.scheduler.hand_over(ticket, lease, clock.now)
+            gateway.serve()
+            self._send(gateway, ticket, arrival, after)
+
         def on_tokens(job: Job, _: float) -> None:
             if job.produced == 1:
-                self._later(partial(begin, job.prompt_tokens - job.cached_tokens))
-            if job.done:
+                self._tiers[number].store(blocks)
+                self._computed_tokens += (uncached := job.prompt_tokens - job.cached_tokens)
+                self._later(hand_over if is_prefill else partial(begin, uncached))
+            if job.done and not is_prefill:
                 self._later(partial(end, 4 * job.produced))
 
         number, blocks = int(lease.replica.id), row.hash_ids[: row.input_length // BLOCK_TOKENS]
-        job = Job(blocks, row.input_length, max(1, row.output_length), on_tokens)
+        job = Job(
+            blocks, row.input_length, 1 if is_prefill else max(1, row.output_length), on_tokens
+        )
+        # The simulation's blocks are large. An engine's leave only a few tokens to compute again.
+        job.tail_tokens = _ENGINES_BLOCK if lease.stage is Stage.DECODE else BLOCK_TOKENS
         outcome.sent.append((self._since(0), number))
-        self._later(partial(self._reach_engine, number, job))
+        self._later(partial(self._fetch, number, job, lease.source))
+
+    def _fetch(self, number: int, job: Job, source: Replica | None) -> None:
+        engine, tier = self._engines[number], self._tiers[number]
+        if not engine.hardware.host_tokens:
+            return self._reach_engine(number, job)
+        here = tier.holds(job.blocks)
+        at_peer = self._tiers[int(source.id)].holds(job.blocks) if source else 0
+        job.fetched_blocks = max(here, at_peer)
+        ready = tier.fetch(engine.holds(job.blocks), here, at_peer, self._clock.now)
+        self._clock.at(ready, partial(self._reach_engine, number, job))
 
     def _answered(self, arrival: Arrival, tokens: int) -> None:
         self._unanswered -= 1
@@ -267,6 +308,7 @@ class Simulation:
                     unowned=max(0, running + waiting - replica.owned),
                     running=running,
                     waiting=waiting,
+                    host_tokens=engine.hardware.host_tokens,
                 )
                 replica.take_reading(reading, self._clock.now)
             gateway.serve()

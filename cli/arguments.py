@@ -162,6 +162,14 @@ def _proxy(parser: Parser) -> None:
         metavar="N",
         help="in flight per upstream, over all gateways (default: 256)",
     )
+    parser.add_argument(
+        "--cache-port",
+        type=lambda text: [_whole(1, 65535)(port.strip()) for port in text.split(",")],
+        action="extend",
+        default=[],
+        metavar="PORT,PORT",
+        help="at which the upstreams pull each other's caches: one for all, or one for each",
+    )
     _file(parser, "a file with the sections of `serve`, but no models")
 
 

@@ -39,6 +39,10 @@ def run(args: argparse.Namespace) -> None:
             f"{_UPSTREAM_KEYS} must hold one key for all upstreams, or {len(upstreams)} in the "
             "order of --upstream. Leave a place empty for one that takes none, as in `,KEY`."
         )
+    cache_ports = args.cache_port * (len(upstreams) if len(args.cache_port) == 1 else 1)
+    if cache_ports and len(cache_ports) != len(upstreams):
+        order = f"or {len(upstreams)} in the order of --upstream"
+        raise BadUsage(f"--cache-port takes one port for all upstreams, {order}.")
     host = args.host or settings.gateway.host
     keys = checked_keys(host, args.no_auth, settings.tenants)
     if peers and not keys.cluster_tokens:
@@ -50,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     listener = listen(host, settings.gateway.port if args.port is None else args.port)
     logging.getLogger(__name__).info("Listening on %s port %d", *listener.getsockname()[:2])
     max_requests = args.max_requests or DEFAULT_MAX_REQUESTS
-    discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests)
+    discovery = Discovery(settings, upstreams, upstream_keys, peers, max_requests, cache_ports)
 
     async def source(gateway: Gateway, _: object) -> None:
         await asyncio.gather(

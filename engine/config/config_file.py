@@ -29,6 +29,7 @@ _URL_SECRETS = re.compile(r"://[^/\s]*@|\?\S*")
 _HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*", re.ASCII)
 _RUST = "VLLM_USE_RUST_FRONTEND"
 _PREFILL = "prefill_context_parallel_size"
+_KEEP_NO_PREFIX = {"enable_prefix_caching": "false", "runner": "pooling"}
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
@@ -177,6 +178,7 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
         yield ("env", key), "write it as `NAME: value`."
     if model.name.startswith("-") or model.source.startswith("-"):
         yield ("source",), "a name or a source cannot start with `-`."
+    yield from _host_cache_problems(model)
     if model.scaling.min > model.scaling.max:
         yield ("replicas",), "`min` is above `max`."
     if model.cpus > 1 and model.cpus % 1:
@@ -206,6 +208,17 @@ def _model_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
                 f"`gpu: {model.gpu:g}` already sets the engine's memory. "
                 "Drop `gpu_memory_utilization`, and change `gpu`.",
             )
+
+
+def _host_cache_problems(model: ModelSpec) -> Iterator[tuple[Where, str]]:
+    if not model.host_cache:
+        return
+    if not model.host_cache_bytes:
+        yield ("host_cache",), "write a size with its unit, like 200GiB."
+    against = model.options.keys() & {"kv_transfer_config", "kv_offloading_size"}
+    against |= {name for name, value in _KEEP_NO_PREFIX.items() if model.options.get(name) == value}
+    for name in sorted(against):
+        yield ("engine_args", name), "this cannot go with `host_cache`. Drop one of them."
 
 
 def option_problems(model: ModelSpec) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """What the file can say."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,7 @@ Replicas = Annotated[int, Meta(ge=1, le=MOST_REPLICAS)]
 _NOT_THE_ENGINES = ("replicas", "max_requests", "policy", "start_seconds", "aliases", "_files")
 _OF_ADAPTERS = ("adapters", "adapter_folder", "_takes_adapters")  # see `ModelSpec.differences`
 _ADAPTER_SLOTS = 4
+_SIZE = re.compile(r"(\d{1,7}(?:\.\d+)?) ?([mgt])(i?)b?", re.IGNORECASE)
 # Options under which the same prompt could mean, or lead to, another text.
 _OF_THE_WEIGHTS = ("revision", "tokenizer", "template", "quantization", "dtype", "lora", "overrid")
 
@@ -63,6 +65,7 @@ class ModelSpec(Struct, frozen=True):
     aliases: tuple[Text, ...] = ()
     adapters: dict[str, Text] = field(default_factory=dict)
     adapter_folder: Text | None = None
+    host_cache: Text | None = None
     _takes_adapters: bool = False  # its engines are started so that they can load them
     _flags: tuple[str, ...] = ()  # from the command line, as they were typed
     _variables: dict[str, str] = field(default_factory=dict)  # for ${NAME} in `engine_args`
@@ -72,6 +75,14 @@ class ModelSpec(Struct, frozen=True):
     def loads_weights(self) -> bool:
         """The simulated engine has no model to look up or download, and needs no vLLM."""
         return self.engine != "sim"
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """0 if it has none, or if its size cannot be read."""
+        if not (size := _SIZE.fullmatch(self.host_cache or "")):
+            return 0
+        unit = (1024 if size[3] else 1000) ** (2 + "mgt".index(size[2].lower()))
+        return int(float(size[1]) * unit)
 
     @property
     def context_parallel(self) -> int:

@@ -1,6 +1,7 @@
 """Compares the file with what runs, acts on the difference, and tells the gateways."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
@@ -306,7 +307,12 @@ def _entries(replica: Replica, wanted: ModelSpec) -> list[ReplicaEntry]:
         version=replica.spec.version,
         adapter_slots=replica.spec.adapter_slots,
     )
+    ports = [given.cache_port for given in replica.run.allocations] if replica.run else []
+    cache_ports = defaultdict(int, enumerate(ports))
     if len(replica.urls) == 1:
-        return [entry]
+        return [replace(entry, cache_port=cache_ports[0])]
     ranks = enumerate(replica.urls)
-    return [replace(entry, id=f"{entry.id}.{n}", url=url, group=entry.id) for n, url in ranks]
+    return [
+        replace(entry, id=f"{entry.id}.{n}", url=url, group=entry.id, cache_port=cache_ports[n])
+        for n, url in ranks
+    ]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..config.spec import ModelSpec
 from ..decisions.fleet.growth import Group
-from ..decisions.models.facts import Inspection
+from ..decisions.models.facts import GIB, Inspection
 from ..decisions.placing.cluster import WHOLE, Node, NodeState, Part, units
 from ..decisions.vllm.versions import untested_warning
 from ..node import node_probe
@@ -105,7 +105,9 @@ class LiveNode:
         """`held`: our own reservations here, by model. `on_cpu`: the models that get no GPU."""
         info, report = self.info, self.report
         cpus, cards, hosts = units(info.cpus), [WHOLE] * info.gpus, Counter[str]()
+        host_caches = 0.0
         for model, part in held:
+            host_caches += part.host_cache_gib
             hosts[model] += 1
             cpus -= units(part.cpus)
             for card in part.cards:
@@ -130,12 +132,15 @@ class LiveNode:
                     "without GPUs, `warmgate install-vllm` installs one"
                 )
         card_gib = report.card_gib if report else None
-        node = Node(self.name, info.cpus, info.gpus, card_gib, info.accelerator)
+        shared_gib = (
+            report.shared_memory / GIB if report and report.shared_memory is not None else None
+        )
+        node = Node(self.name, info.cpus, info.gpus, card_gib, info.accelerator, shared_gib)
         free_cpus = min(cpus, units(info.free_cpus))
         problem = str(self.problem or (Cause.NODE_DRAINED.of(self.name) if self.is_drained else ""))
         # Where it has run, vLLM's compile caches are there as well as the weights.
         warmth = dict.fromkeys(report.cached if report else (), 1) | dict.fromkeys(self.has_run, 2)
-        facts = problem, note, unfit, engines, hosts, warmth
+        facts = problem, note, unfit, engines, hosts, warmth, host_caches
         return NodeState(node, free_cpus, tuple(cards), *facts)
 
 

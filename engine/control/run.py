@@ -108,13 +108,14 @@ class Run:
     async def prepare(self, control_port: int, ports: PortRange) -> None:
         record, setups = msgspec.json.encode(self.record).decode(), []
         is_group = self.record.spec.data_parallel > 1
+        has_peers = bool(self.record.spec.host_cache) and self.engine_parts == 1
         for rank in range(len(self.parts)):
             name = f"rank:{self.id}:{rank}"
             try:
                 self.actors.append(await self._ray.actor_in_bundle(RankActor, name, self.id, rank))
             except CallFailed as error:
                 raise RunFailed(Cause.ACTOR_FAILED.of(self._where(rank), str(error))) from None
-            roles = rank == 0 and self.engine_parts > 1, rank == 0 and is_group
+            roles = rank == 0 and self.engine_parts > 1, rank == 0 and is_group, has_peers
             log_name = f"{self.record.replica}.rank{rank}"
             setups.append(Setup(record, log_name, self.id, control_port, ports, *roles))
         self._allocate(await self.call_all("prepare", setups, _ACTOR_START_SECONDS))

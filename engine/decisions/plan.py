@@ -1,6 +1,6 @@
 """What `warmgate plan` shows: the controller's own placement, before anything starts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -79,6 +79,7 @@ def make_plan(
         planned = (PlannedPart(**asdict(part), command=tuple(words)) for part, words in pairs)
         replicas.append(PlannedReplica(name, tuple(planned)))
         notes += doubts(demands[index], [by_name[part.node].node for part in parts])
+        notes += _about_host_cache(running[name], parts, by_name)
     return Plan(not problems, problems, replicas, list(dict.fromkeys(notes)))
 
 
@@ -86,6 +87,25 @@ def doubts(demand: Demand, nodes: Sequence[Node]) -> list[str]:
     """A guess is no reason to refuse, so it is a warning."""
     found = [why for node in nodes if (why := demand.doubt(node))]
     return [f"{demand.model} is tried, but may not fit: by a guess, {why}." for why in found[:1]]
+
+
+def _about_host_cache(
+    spec: ModelSpec, parts: Sequence[Part], nodes: Mapping[str, NodeState]
+) -> Iterator[str]:
+    if not parts[0].host_cache_gib:
+        return
+    if len(parts) > spec.data_parallel:
+        yield (
+            f"An engine of {spec.name} spans nodes, so vLLM lets it pull from no other. Each "
+            "replica keeps its `host_cache` to itself."
+        )
+    if not parts[0].gpus:
+        yield f"{spec.name} has no GPU, and vLLM's CPU build refuses a `host_cache`. Leave it out."
+    if any(nodes[part.node].node.shared_memory_gib is None for part in parts):
+        yield (
+            f"Each part of {spec.name} takes {parts[0].host_cache_gib:.4g} GiB of /dev/shm. "
+            "To have that checked, give the nodes `shared_memory_gib`."
+        )
 
 
 def _about_data_parallel(written: ModelSpec, spec: ModelSpec, found: Inspection) -> list[str]:

@@ -55,6 +55,12 @@ def has_gpu_driver() -> bool:
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
 
 
+def lacks_package(vllm: Vllm, name: str) -> bool:
+    """Of a wrapper script, nothing is known."""
+    folders = list(map(str, package_folders(Path(vllm.path))))
+    return bool(vllm.version) and not any(importlib.metadata.distributions(name=name, path=folders))
+
+
 def package_folders(program: Path) -> list[Path]:
     return list(program.resolve().parent.parent.glob("lib/python3*/*-packages"))
 

@@ -13,6 +13,7 @@ from ..config.spec import ModelSpec
 from ..config.vllm_options import option_name
 from ..decisions.models.facts import USABLE_SHARE, Inspection
 from ..decisions.vllm.adapters import adapter_environment, adapter_options
+from ..decisions.vllm.host_cache import cache_environment, cache_options
 from .engine_secrets import inheritable
 from .find_vllm import Vllm
 from .kinds import KINDS
@@ -65,6 +66,7 @@ class Site(Struct, frozen=True):
     is_offline: bool = False  # the hub does not answer, and this node's cache has the model
     scratch: str = ""  # a folder for the engine, which is removed when it ends
     has_kernels: bool = True  # FlashInfer's, or a way to build them
+    cache_port: int = 0  # None is held for an engine that spans nodes, where vLLM takes no peers.
 
 
 def _on_cpu(launch: Launch, site: Site) -> bool:
@@ -86,6 +88,9 @@ def command(launch: Launch, site: Site, flags: Sequence[str] | None = None) -> l
     if 0 < launch.gpu < 1:
         ours["gpu_memory_utilization"] = round(launch.gpu * USABLE_SHARE, 4)
     ours |= _parallelism(launch, site)
+    # vLLM adds the data-parallel rank to the port that it is given.
+    first_port = site.cache_port - launch.node_rank if site.cache_port else None
+    ours |= cache_options(spec, site.address, first_port)
     if launch.is_headless:
         ours["headless"] = True
         groups = (g for g in group_flags(flags) if option_name(g[0]) != "api_server_count")
@@ -135,6 +140,7 @@ def environment(launch: Launch, site: Site) -> dict[str, str]:
     merged = defaults | inherited | STAY_HOME | spec.env_on(site.environment)
     copies = site.scratch if launch.nodes == 1 else ""
     merged |= adapter_environment(spec, launch.inspection.facts, copies)
+    merged |= cache_environment(spec, launch.token)
     merged["VLLM_USE_RUST_FRONTEND"] = "0"  # That server takes no middleware, so it has no guard.
     merged["VLLM_HOST_IP"] = site.address
     merged["CUDA_VISIBLE_DEVICES"] = ",".join(site.cards)

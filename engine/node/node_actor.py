@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import os
+import shutil
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ from ..config.variables import conceal
 from ..decisions.vllm.first_start import refusal, warnings
 from ..decisions.vllm.versions import version_problem
 from . import machine
-from .find_vllm import Vllm, find_vllm
+from .find_vllm import Vllm, find_vllm, lacks_package
 from .kept_process import KeptProcess, tail
 from .node_probe import ACTOR_PROTOCOL
 from .paths import log_folder
@@ -60,6 +61,7 @@ class NodeReport(Struct, frozen=True):
     cached: list[str] = []  # of the models that come and go, those whose weights are here
     release: str = ""  # This and the protocol are of the code that the actor runs.
     protocol: int = 0
+    shared_memory: int | None = None  # The size of /dev/shm.
 
 
 class NodeActor:
@@ -105,6 +107,7 @@ class NodeActor:
             cached,
             self._release,
             ACTOR_PROTOCOL,
+            shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
         )
         return msgspec.json.encode(report).decode()
 
@@ -132,6 +135,9 @@ class NodeActor:
     def _examined(self, vllm: Vllm, spec: ModelSpec, env: dict[str, str]) -> Vllm:
         if problem := version_problem(vllm.version, spec):
             return replace(vllm, problem=problem)
+        if spec.host_cache and lacks_package(vllm, "nixl"):
+            fix = "Run `warmgate install-vllm`, or install it beside your own vLLM"
+            return replace(vllm, problem=f"`host_cache` needs the package nixl. {fix}")
         if not (self._cards and vllm.is_gpu_build):
             return vllm
         tools = find_toolchain(vllm, env)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from ..config.equal_file import without_secrets
 from ..config.spec import ModelSpec, PortRange
 from ..decisions.models.facts import Inspection
@@ -38,5 +40,8 @@ def planned_commands(
         vllm = Vllm(spec.executable or "vllm", nodes[part.node].engines.get(spec.name, ""))
         site = Site(part.node, None, port + ports_taken[part.node], (), vllm, {})
         ports_taken[part.node] += 1
+        if spec.host_cache and launch.engine_nodes == 1:
+            site = replace(site, cache_port=site.port + 1)
+            ports_taken[part.node] += 1
         commands.append(without_secrets(command(launch, site, spec.flags_with({}))))
     return commands

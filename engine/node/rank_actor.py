@@ -49,6 +49,7 @@ class Allocation(Struct, frozen=True):
     log: str
     actor_pid: int
     rpc_port: int = 0
+    cache_port: int = 0
 
 
 class Setup(Struct, frozen=True):
@@ -59,6 +60,7 @@ class Setup(Struct, frozen=True):
     ports: PortRange
     is_master: bool  # of an engine that spans nodes
     needs_rpc_port: bool = False  # as the first data-parallel rank
+    needs_cache_port: bool = False
 
 
 class RankReport(Struct, frozen=True):
@@ -94,6 +96,7 @@ class RankActor:
         port = self._hold_port(address, setup.ports)
         master_port = self._hold_port(address, setup.ports) if setup.is_master else port
         rpc_port = self._hold_port(address, setup.ports) if setup.needs_rpc_port else port
+        cache_port = self._hold_port(address, setup.ports) if setup.needs_cache_port else 0
         cards = tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
         visible = self._environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
         indexes = tuple(visible.index(card) if card in visible else int(card) for card in cards)
@@ -105,7 +108,7 @@ class RankActor:
         log = str(folder / f"{setup.log_name}.{setup.run}.log")
         self._record = setup.record
         self._given = Allocation(
-            address, port, master_port, cards, indexes, log, os.getpid(), rpc_port
+            address, port, master_port, cards, indexes, log, os.getpid(), rpc_port, cache_port
         )
         return msgspec.json.encode(self._given).decode()
 
@@ -132,7 +135,12 @@ class RankActor:
         is_offline = launch.inspection.offline and inspect_models([spec], env)[spec.name].offline
         # For secret options and copies of adapters. It is made when the first of them is.
         scratch = Path(tempfile.gettempdir(), f"warmgate-{secrets.token_hex(8)}")
-        found = is_offline, str(scratch), find_toolchain(vllm, own_env).has_kernels
+        found = (
+            is_offline,
+            str(scratch),
+            find_toolchain(vllm, own_env).has_kernels,
+            given.cache_port,
+        )
         site = Site(given.address, interface, given.port, given.cards, vllm, env, *found)
         command, environment = launching.command(launch, site), launching.environment(launch, site)
         command = hide_secrets(command, spec, scratch)

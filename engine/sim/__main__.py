@@ -18,11 +18,14 @@ from aiohttp import web
 
 from ..config.engine_args import parse_number
 from ..node.guard.warmgate_adapters.loader import SETTINGS_VARIABLE
+from . import peers
 from .adapters import Adapters
 from .batching import Hardware
 from .engine import Engine
 from .routes import Routes
 from .script import Habits
+
+_TOKEN_BYTES = 2**18  # Of KV cache, as for a dense model of 32B.
 
 
 def _parse() -> argparse.Namespace:
@@ -49,6 +52,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--sim-cache-tokens", type=int, default=usual.cache_tokens)
     parser.add_argument("--sim-step-seconds", type=float, default=usual.step_seconds)
     parser.add_argument("--sim-prefill-speed", type=float, default=usual.prefill_tokens_per_second)
+    parser.add_argument("--sim-pull-speed", type=float, default=usual.pull_tokens_per_second)
+    parser.add_argument("--kv-transfer-config", type=json.loads, default={})
+    parser.add_argument("--data-parallel-rank", type=int, default=0)
     parser.add_argument("--sim-load-seconds", type=float, default=0)
     parser.add_argument("--config", type=Path)
     words = sys.argv[1:]
@@ -108,13 +114,19 @@ class _Faults:
 
 
 async def _serve(args: argparse.Namespace, faults: _Faults) -> None:
+    tiers = args.kv_transfer_config.get("kv_connector_extra_config", {})
     hardware = Hardware(
         block_tokens=args.block_size,
         cache_tokens=args.sim_cache_tokens,
         step_seconds=args.sim_step_seconds,
         prefill_tokens_per_second=args.sim_prefill_speed,
+        host_tokens=tiers.get("cpu_bytes_to_use", 0) // _TOKEN_BYTES,
+        pull_tokens_per_second=args.sim_pull_speed,
     )
     engine = Engine(hardware, args.max_model_len or hardware.max_length, faults.is_frozen)
+    for tier in tiers.get("secondary_tiers", ()):
+        assert engine.host_tier
+        await peers.listen(engine.host_tier, tier["host"], tier["port"] + args.data_parallel_rank)
     adapters = [
         json.loads(module)["name"] if module.startswith("{") else module.partition("=")[0]
         for module in args.lora_modules

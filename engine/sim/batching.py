@@ -20,6 +20,9 @@ class Hardware:
     step_seconds: float = 0.015
     prefill_tokens_per_second: float = 10_000
     decode_seconds_per_context_token: float = 2.2e-8
+    host_tokens: int = 0
+    host_tokens_per_second: float = 400_000  # 100 GB/s, at 256 KiB a token
+    pull_tokens_per_second: float = 100_000  # 200 Gb/s
     report_every: int = 1  # tokens; more makes a long simulation cheaper
 
     @property
@@ -34,6 +37,8 @@ class Job:
     output_tokens: int
     on_tokens: Callable[["Job", float], None]
     reply_blocks: Sequence[int] = ()  # the blocks that the reply completes
+    fetched_blocks: int = 0  # From host memory or a peer, before it was submitted.
+    tail_tokens: int = 2**31  # The most that is computed of a prompt whose blocks are all cached.
     cached_tokens: int = 0
     produced: int = 0
     aborted: bool = False
@@ -74,6 +79,11 @@ class Batcher:
         to_come = self._prefilling.prefill_left if self._prefilling else 0
         blocks = len(self._pinned) + self._private - to_come // self.hardware.block_tokens
         return max(0, blocks) / self.capacity
+
+    def holds(self, blocks: Sequence[int]) -> int:
+        """How many of the first blocks."""
+        pinned, idle = self._pinned, self._idle
+        return sum(1 for _ in itertools.takewhile(lambda b: b in pinned or b in idle, blocks))
 
     def submit(self, job: Job, now: float) -> None:
         self.advance(now)
@@ -141,7 +151,7 @@ class Batcher:
         needed = job.private_blocks + sum(block not in pinned for block in job.blocks)
         if self.running and len(pinned) + self._private + needed > self.capacity:
             return None
-        hits = sum(1 for _ in itertools.takewhile(lambda b: b in pinned or b in idle, job.blocks))
+        hits = max(self.holds(job.blocks), job.fetched_blocks)
         for block in job.blocks:
             idle.pop(block, None)
             pinned[block] = pinned.get(block, 0) + 1
@@ -149,6 +159,8 @@ class Batcher:
         while idle and len(idle) + len(pinned) + self._private > self.capacity:
             idle.popitem(last=False)
         job.cached_tokens = min(hits * self.hardware.block_tokens, job.prompt_tokens - 1)
+        if hits == len(job.blocks):
+            job.cached_tokens = max(job.cached_tokens, job.prompt_tokens - job.tail_tokens)
         job.prefill_left = job.prompt_tokens - job.cached_tokens
         return self.waiting.popleft()
 

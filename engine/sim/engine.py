@@ -7,8 +7,9 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from . import script, text
+from . import peers, script, text
 from .batching import Batcher, Hardware, Job
+from .host_tier import HostTier
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Engine:
     ) -> None:
         """While it is frozen, its routes answer all the same."""
         self.batcher = Batcher(hardware)
+        self.host_tier = HostTier(hardware) if hardware.host_tokens else None
         self.max_length = max_length
         self.first_tokens, self.first_token_seconds = 0, 0.0
         self._is_frozen = is_frozen
@@ -85,11 +87,13 @@ class Engine:
         return Choice(index, job, pieces, stop, script.Parser(prompt, intent), own * block_tokens)
 
     async def produce(
-        self, choices: Sequence[Choice]
+        self, choices: Sequence[Choice], source: text.Json | None = None
     ) -> AsyncGenerator[tuple[Choice, script.Delta | None], None]:
-        """What each token says. Closing it aborts what is left."""
+        """What each token says. Closing it aborts what is left. `source` is a peer to pull from."""
         progress, arrived = asyncio.Event(), time.monotonic()
         await self._thaw()
+        if self.host_tier:
+            await self._fetch(self.host_tier, choices[0].job, source)
         for choice in choices:
             choice.job = replace(choice.job, on_tokens=lambda *_: progress.set())
             self.batcher.submit(choice.job, time.monotonic())
@@ -104,7 +108,18 @@ class Engine:
                             self.first_tokens += 1
                             self.first_token_seconds += time.monotonic() - arrived
                         choice.sent += 1
+                        if self.host_tier and choice.sent in (1, len(choice.pieces)):
+                            job = choice.job
+                            self.host_tier.store(
+                                [*job.blocks, *(job.reply_blocks if job.done else ())]
+                            )
                         yield choice, choice.parser.read(choice.pieces[start])
         finally:
             for choice in choices:
                 choice.job.aborted = True
+
+    async def _fetch(self, tier: HostTier, job: Job, source: text.Json | None) -> None:
+        at_peer = await peers.look_up(source, job.blocks) if source else 0
+        here, now = tier.holds(job.blocks), time.monotonic()
+        job.fetched_blocks = max(here, at_peer)
+        await asyncio.sleep(tier.fetch(self.batcher.holds(job.blocks), here, at_peer, now) - now)

@@ -120,6 +120,8 @@ class Routes:
             f"{first}_count{{{labels}}} {float(self._engine.first_tokens)}",
             f"{first}_sum{{{labels}}} {self._engine.first_token_seconds}",
         ]
+        if tokens := batcher.hardware.host_tokens:
+            lines.append(f'vllm:kv_offload_config_info{{cpu_kv_cache_size_tokens="{tokens}"}} 1.0')
         cache = f'block_size="{batcher.hardware.block_tokens}",num_gpu_blocks="{batcher.capacity}"'
         lines += ["# TYPE vllm:cache_config_info gauge", f"vllm:cache_config_info{{{cache}}} 1.0\n"]
         return web.Response(text="\n".join(lines))
@@ -129,15 +131,16 @@ class Routes:
         adapter = request.get(ADAPTER, NO_ADAPTER)
         choices = self._plan(dialect.as_chat(body), adapter, is_chat=dialect is not Completion)
         answer = dialect(body, choices, request.headers.get("x-request-id") or secrets.token_hex(8))
+        source = (body.get("kv_transfer_params") or {}).get("remote_kv_source")
         if not body.get("stream"):
-            await self._finish(choices)
+            await self._finish(choices, source)
             return web.json_response(answer.whole())
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
             if opening := answer.opening():
                 await response.write(opening)
-            async with contextlib.aclosing(self._engine.produce(choices)) as produced:
+            async with contextlib.aclosing(self._engine.produce(choices, source)) as produced:
                 async for choice, delta in produced:
                     if events := answer.events(choice, delta):
                         await response.write(events)
@@ -173,8 +176,8 @@ class Routes:
         prompt = text.render_chat(Message.as_chat(await self._read(request)))
         return web.json_response({"input_tokens": text.count_tokens(prompt)})
 
-    async def _finish(self, choices: list[Choice]) -> None:
-        async with contextlib.aclosing(self._engine.produce(choices)) as produced:
+    async def _finish(self, choices: list[Choice], source: Json | None = None) -> None:
+        async with contextlib.aclosing(self._engine.produce(choices, source)) as produced:
             async for _ in produced:
                 pass
 

@@ -23,6 +23,7 @@ from ..upstream.endpoint import Endpoint, ModelCard
 from . import cards
 from .model import Model
 from .outbox import Outbox
+from .shared_caches import Groups, regroup
 
 # How long the controller may take to see a death, and to say whether requests are to wait.
 TABLE_SECONDS = 5.0
@@ -43,6 +44,7 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self.aliases: dict[str, str] = {}
         self.routes: dict[str, RouteEntry] = {}
+        self.shared_caches: Groups = {}
         self.unanswered: deque[list[int]] = deque(maxlen=32)  # prompts, by their last hash
         self._router, self._outbox, self._key_for = router, outbox, key_for
         self._on_change = on_change
@@ -202,6 +204,7 @@ class Catalog:
                 if card["id"] not in models:
                     models[card["id"]] = self._model(card, base)
                 models[card["id"]].add(endpoint)
+        self.shared_caches = regroup(self.shared_caches, self.endpoints.values())
         for model in models.values():
             model.serving = model.serving or model.last_resort
             model.is_mixed = len({replica.variant for replica in model.serving}) > 1

@@ -60,8 +60,10 @@ class Discovery:
         keys: Sequence[str],
         peers: Sequence[URL],
         max_requests: int,
+        cache_ports: Sequence[int] = (),
     ) -> None:
-        """`keys`: one for each upstream, which is empty where it takes none."""
+        """`keys` and `cache_ports`: one for each upstream. A key is empty where it takes none."""
+        self._cache_ports = dict(zip(upstreams, cache_ports, strict=False))
         self.settings = settings
         self._published: Table | None = None
         self._upstreams = upstreams
@@ -118,7 +120,13 @@ class Discovery:
     def _table(self) -> Table:
         self._origins = {found: url for url in self._upstreams for found in self._expand(url)}
         replicas = [
-            ReplicaEntry(url.partition("://")[2], url, self._max_requests, origin.host)
+            ReplicaEntry(
+                url.partition("://")[2],
+                url,
+                self._max_requests,
+                origin.host,
+                cache_port=self._cache_ports.get(origin, 0),
+            )
             for url, origin in self._origins.items()
         ]
         peers = [

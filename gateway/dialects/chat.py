@@ -1,6 +1,8 @@
 """Chat, completions and every other route in OpenAI's older style. The other APIs vary this."""
 
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import orjson
@@ -35,6 +37,11 @@ class Chat:
     prompt_counts: tuple[bytes, ...] = (b"prompt_tokens",)
     cached_count = b"cached_tokens"
     reply_count = b"completion_tokens"
+    written_counts: tuple[bytes, ...] = (b"created_cache_tokens",)  # The first that it has.
+    # With these, an engine prefills a request and stops.
+    for_one_token: Mapping[str, object] = MappingProxyType(
+        {"max_tokens": 1, "max_completion_tokens": 1, "min_tokens": 0, "stream_options": None}
+    )
     opening_events, closing_events = 1, 1  # of a usual stream, those that carry no token
 
     def trouble(self, name: bytes, event: Json) -> End | None:
@@ -72,6 +79,20 @@ class Chat:
             return None
         cached = counts.get(self.cached_count)
         return Tokens(prompt, min(prompt, int(cached)) if cached else 0, reply)
+
+    def with_most_cached(self, data: bytes, most: int) -> bytes:
+        """In its last usage, the cached tokens beyond that count as written to the cache."""
+        counts = self.counts(data)
+        if (excess := int(counts.get(self.cached_count, 0)) - most) <= 0:
+            return data
+        written = next((name for name in self.written_counts if name in counts), b"")
+        added = {self.cached_count: -excess, written: excess}
+        at = data.rfind(self.usage_key)
+        usage = _COUNT.sub(
+            lambda one: b'"%b":%d' % (one[1], int(one[2]) + added.pop(one[1], 0)),
+            data[at : at + USAGE_BYTES],
+        )
+        return data[:at] + usage + data[at + USAGE_BYTES :]
 
     def error_body(self, error: Json, status: int, request_id: str) -> Json:
         return {"error": error}

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import re
+from types import MappingProxyType
 
 import orjson
 
@@ -29,6 +30,8 @@ class Messages(Chat):
     prompt_counts = (b"input_tokens", b"cache_read_input_tokens", b"cache_creation_input_tokens")
     cached_count = b"cache_read_input_tokens"
     reply_count = b"output_tokens"
+    written_counts = (b"cache_creation_input_tokens", b"input_tokens")
+    for_one_token = MappingProxyType({"max_tokens": 1})
     opening_events, closing_events = 2, 3
 
     def is_aborted(self, document: Json) -> bool:

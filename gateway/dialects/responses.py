@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
 import re
+from types import MappingProxyType
 
 import orjson
 
@@ -21,6 +22,8 @@ class Responses(Chat):
     )
     prompt_counts = (b"input_tokens",)
     reply_count = b"output_tokens"
+    written_counts = (b"cache_write_tokens",)
+    for_one_token = MappingProxyType({"max_output_tokens": 1, "store": False})
     opening_events, closing_events = 4, 4
 
     def trouble(self, name: bytes, event: Json) -> End | None:

@@ -42,6 +42,7 @@ class AccessLog(QueueListener):
             "model_route": record.model_route or None,
             "fell_back_from": [model for model, _ in record.passed_over],
             "replica": record.replica or None,
+            "prefilled_at": record.prefilled_at or None,
             "status": record.status or None,
             "outcome": record.outcome,
             "request_bytes": record.body_bytes,

@@ -79,6 +79,12 @@ class Metrics:
             ["model", "cause"],
             registry=registry,
         )
+        self._handovers = prometheus.Counter(
+            "warmgate_handovers",
+            "Requests that had a call for their prefill alone.",
+            ["model"],
+            registry=registry,
+        )
         self._lag = prometheus.Histogram(
             "warmgate_event_loop_lag_seconds",
             "How late a timer fires.",
@@ -100,6 +106,8 @@ class Metrics:
             self.routes.note(record)
         waited, first_token, duration = self._timings[record.model]
         waited.observe(record.queued)
+        if record.prefilled_at:
+            self._handovers.labels(record.model).inc()
         if record.waited_for:
             self._waited.labels(record.model, record.waited_for).inc(record.queued)
         if record.outcome == "ok":
@@ -204,4 +212,12 @@ class Metrics:
         peers.add_metric([], len(self._peers.links))
         missing = gauge("peers_missing", "Gateways that it knows of, and is not linked to.")
         missing.add_metric([], self._peers.missing)
-        yield from (depth, buffered, up, ejections, own, load, peers, missing)
+        pulls = gauge("pull_tokens_per_second", "How fast replicas pull from each other.", "model")
+        for base, shared in {
+            key[0]: one for key, one in self._catalog.shared_caches.items()
+        }.items():
+            if shared.pull_speed and shared.sources:
+                pulls.add_metric(
+                    [base], shared.pull_speed / shared.sources[0].scale.bytes_per_token
+                )
+        yield from (pulls, depth, buffered, up, ejections, own, load, peers, missing)

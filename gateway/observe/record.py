@@ -14,6 +14,7 @@ class Record(Struct, kw_only=True, eq=False):
     path: str = ""
     model: str = ""
     replica: str = ""
+    prefilled_at: str = ""  # A replica that was asked only for the prefill.
     waited_for: str = ""
     tenant_name: str = ""  # empty without tenants, and without a valid key
     model_route: str = ""  # the route of the file that led to `model`

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from ...routing.balance.router import Router
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Queues, Ticket
+from ..dialects.chat import Tokens
 from ..errors import Refusal, over_limit
+from ..stream.meter import Meter
 from ..upstream.endpoint import Endpoint
 from .probation import Probation, banned, digest_of
 from .state import Request
@@ -45,7 +47,7 @@ class Admission:
         return is_suspect
 
     def try_now(self, request: Request, ticket: Ticket) -> Endpoint | None:
-        if not ticket.is_retry:
+        if not (ticket.is_retry or request.lease):
             request.lease = self._queues.scheduler.try_now(ticket, time.monotonic())
         return self._endpoint(request)
 
@@ -62,6 +64,20 @@ class Admission:
         finally:
             self.waiting -= 1
             request.queued += time.monotonic() - started
+
+    def hand_over(self, request: Request, ticket: Ticket, usage: Tokens | None) -> None:
+        """Its prefill is done. It gets a lease for the answer."""
+        lease = request.lease
+        assert lease
+        request.prefilled_at = request.prefilled_at or lease.replica.id
+        if usage and usage.prompt:
+            if lease.uncached_bytes:
+                lease.note_found(usage.cached / usage.prompt)
+            meter = request.writer.meter = request.writer.meter or Meter(request.route.dialect)
+            if meter.most_cached is None or usage.cached < meter.most_cached:
+                meter.most_cached = usage.cached
+        request.lease = self._queues.scheduler.hand_over(ticket, lease, time.monotonic())
+        self._queues.wake()
 
     def first_token(self, request: Request, now: float) -> None:
         if request.lease and request.lease.streamed and request.writer.is_stream:

@@ -1,4 +1,4 @@
-"""The calls that one lease is used for: the answer's, and those that prepare a resumed stream."""
+"""The calls that one lease is used for: a prefill, an answer, and those that prepare a resume."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import orjson
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from ...routing.outcome import End
 from .. import clock
@@ -23,7 +23,7 @@ from ..stream.resume.shapes import CannotResume, Json
 from ..upstream.buffer import Buffer
 from ..upstream.call import Call, Message, Report
 from ..upstream.endpoint import Endpoint
-from .prepare import adapter_header
+from .prepare import adapter_header, for_lease
 from .state import Request
 
 _TOKENIZE_SECONDS = 10.0
@@ -65,6 +65,17 @@ class Attempt(Struct, eq=False):
             result.retries += (_RETRY_REASONS.get(last, "replica_failed"),)
         return result
 
+    async def prefill(self) -> Result:
+        """The client gets nothing of its one token."""
+        request, buffer = self._request, Buffer()
+        assert request.message
+        message = replace(request.message, body=for_lease(request, request.body))
+        call = self._call(buffer, request.is_suspect)
+        result = Result(*astuple(await call.run(message)))
+        if result.end is End.ANSWERED:
+            result.usage = request.route.dialect.usage(bytes(buffer.body))
+        return result
+
     async def _resume(self, resumption: Resumption) -> Result:
         endpoint, now = self._endpoint, time.monotonic()
         try:
@@ -94,7 +105,9 @@ class Attempt(Struct, eq=False):
         request, ticket, writer = self._request, self._ticket, self._request.writer
         assert request.message
         lines = request.message.headers + delivery.headers + adapter_header(ticket.model)
-        message = Message(delivery.path, delivery.body, lines, request.message.query)
+        message = Message(
+            delivery.path, for_lease(request, delivery.body), lines, request.message.query
+        )
         own, writes_before = self._own_headers(), writer.writes
         relay = Relay(
             writer,
@@ -141,9 +154,8 @@ class Attempt(Struct, eq=False):
     def _call(self, sink: Relay | Buffer, is_suspect: bool) -> Call:
         ticket, moves = self._ticket, self._request.history.moves
         is_last = len(ticket.model.serving) <= 1
-        return Call(
-            self._endpoint, sink, ticket.streamed, is_last, is_suspect, moves, self._can_move
-        )
+        is_streamed = ticket.streamed and type(sink) is Relay
+        return Call(self._endpoint, sink, is_streamed, is_last, is_suspect, moves, self._can_move)
 
     def _usage(self, is_resumed: bool, events: int) -> Tokens:
         """For the router, which needs to know what this one replica has computed."""

@@ -5,6 +5,7 @@ import time
 from ...routing.balance.replica import Replica
 from ...routing.health import Failed, SaidFull
 from ...routing.outcome import FAULTS, End
+from ...routing.protocol.peer_messages import Stage
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Ticket
 from ..dialects.chat import Tokens
@@ -45,6 +46,7 @@ class Finisher:
             endpoint.predicted_bytes += prompt.size_of(request.lease.cached)
             if usage.prompt and prompt.is_text:
                 scale.learn(prompt.size, usage.prompt)
+            if usage.prompt and prompt.is_text and request.lease.stage is Stage.WHOLE:
                 request.lease.note_found(usage.cached / usage.prompt)
             if usage.completion > 1 and request.meter:
                 scale.learn_pace(usage.completion, request.lease.decode_seconds(time.monotonic()))

@@ -15,6 +15,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from ...routing.outcome import End, Fallback, Step
+from ...routing.protocol.peer_messages import Stage
 from ...routing.protocol.tenants import Tenant
 from ..cluster.adapters import Adapters
 from ..cluster.catalog import Catalog
@@ -143,13 +144,26 @@ class Pipeline:
         if request.digest is not None:
             request.is_suspect = await self.admission.screen(request, request.ticket.queue)
         admission = self.admission
-        endpoint = admission.try_now(request, request.ticket) or await admission.wait(request)
-        ticket, request.replica = request.ticket, endpoint.entry.id
-        if not endpoint.pool.idle:
-            self.descriptors.spare_one_for_engines()
-        on_output = partial(self._on_output, request, endpoint)
-        can_move = partial(self.decider.can_move, request, ticket, endpoint)
-        return ticket, await Attempt(request, ticket, endpoint, on_output, can_move).run()
+        while True:
+            endpoint = admission.try_now(request, request.ticket) or await admission.wait(request)
+            ticket, request.replica = request.ticket, endpoint.entry.id
+            if not endpoint.pool.idle:
+                self.descriptors.spare_one_for_engines()
+            on_output = partial(self._on_output, request, endpoint)
+            can_move = partial(self.decider.can_move, request, ticket, endpoint)
+            attempt = Attempt(request, ticket, endpoint, on_output, can_move)
+            if not (request.lease and request.lease.stage is Stage.PREFILL):
+                return ticket, await attempt.run()
+            result = await attempt.prefill()
+            if result.end is End.ANSWERED:
+                endpoint.note_answer(time.monotonic())
+                admission.hand_over(request, ticket, result.usage)
+            elif result.end in (End.REFUSED, End.ERROR):
+                # We have changed the request, so only the real one can show whose fault that is.
+                admission.release(request, 0)
+                request.ticket = replace(ticket, can_pull=False, is_retry=True)
+            else:
+                return ticket, result
 
     def _identify(self, request: Request, tenant: Tenant) -> None:
         request.tenant = tenant
@@ -205,6 +219,8 @@ class Pipeline:
             request.body, request.original = request.original, None
             request.body_bytes = sum(map(len, request.body))
         request.start_afresh()
+        if meter := request.writer.meter:
+            meter.most_cached = None
         name, *later = target.fallbacks[position:]
         return Target(self.catalog.model(name), target.route, tuple(later))
 
@@ -249,6 +265,7 @@ class Pipeline:
         request.ticket = replace(
             ticket,
             is_retry=True,
+            can_pull=ticket.can_pull and not request.writer.status,
             full=ticket.full + (endpoint.replica,) * (result.end is End.FULL),
             tried=ticket.tried + (endpoint.replica,) * (result.end not in (End.FULL, End.DIVERGED)),
             weights=endpoint.replica.weights if result.has_output else ticket.weights,

@@ -5,16 +5,18 @@ Without tenants, aliases, routes or stored responses, the body passes byte for b
 
 from msgspec import Raw
 
+from ...routing.protocol.peer_messages import Stage
 from ..cluster.model import Model
 from ..server import headers
 from ..tenants.priority import engine_priority
 from ..tenants.salts import salt_in_place_of
 from ..upstream.call import Message
+from ..upstream.kinds import VLLM
 from .count import is_true
 from .resolve import Target
 from .rewrite import rewrite_form, rewrite_json
 from .state import Request
-from .summary import Summary
+from .summary import NOTED_FIELDS, Summary
 
 # The other routes give usage without being asked, or cannot be asked in JSON.
 _ASKED_FOR_USAGE = ("/v1/chat/completions", "/v1/completions")
@@ -49,6 +51,19 @@ def with_earlier_turns(request: Request, summary: Summary, items: bytes) -> list
     """The body of a request that follows a stored response, as if the client had sent it all."""
     changes = {"input": Raw(items), "previous_response_id": None}
     return rewrite_json(request.body, changes, summary.fields)
+
+
+def for_lease(request: Request, body: list[bytes]) -> list[bytes]:
+    """Where the replicas share their caches, a call may have to pull, or only to prefill."""
+    lease, changes = request.lease, dict[str, object]()
+    if lease and lease.source:
+        changes |= VLLM.pulling_from(lease.source.cache_address)
+    if lease and lease.stage is Stage.PREFILL:
+        changes |= {"stream": False, **request.route.dialect.for_one_token}
+    if not changes:
+        return body
+    # A pull alone is added at the end, with no look at the rest.
+    return rewrite_json(body, changes, NOTED_FIELDS if len(changes) > 1 else ())
 
 
 def adapter_header(model: Model) -> bytes:

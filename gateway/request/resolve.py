@@ -19,6 +19,8 @@ from ..routes import Route
 from .state import Request
 from .summary import Summary
 
+_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_FEW_TOKENS = 4
 _PRIORITIES = {name: Priority(rank) for name, rank in RANK.items()}
 
 
@@ -48,6 +50,7 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         prompt = prompt.for_tenant(tenant.name)
     if session := _session_of(request, summary, model):
         prompt = replace(prompt, session=session)
+    is_shared = bool(catalog.shared_caches) and request.path in _GENERATING
     return Ticket(
         model.base,
         prompt,
@@ -58,9 +61,18 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         tenant.weight,
         _PRIORITIES[request.priority],
         catalog.adapter_cost(model, prompt.adapter) if prompt.adapter else None,
+        can_pull=is_shared and _can_pull(summary, model),
+        decodes=is_shared and not 0 < summary.max_tokens <= _FEW_TOKENS,
         model=model,
         fallbacks=target.fallbacks,
     )
+
+
+def _can_pull(summary: Summary, model: Model) -> bool:
+    """Each engine loads a live adapter by itself, so two may have different weights of it."""
+    is_single = not (summary.has_choices or summary.wants_prompt_scores)
+    is_ours = not summary.fields.get("kv_transfer_params")
+    return summary.prompt.is_text and is_single and is_ours and not model.order
 
 
 def _check_private(route: Route, model: Model) -> None:

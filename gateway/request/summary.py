@@ -44,6 +44,7 @@ class Summary(Struct, frozen=True, gc=False):
     media: Media | None = None
     max_tokens: int = 0  # 0: the request sets no limit for its answer.
     audio_seconds: int = 0
+    wants_prompt_scores: bool = False  # So an engine computes it all, whatever it has cached.
 
 
 class ReadOptions(Struct, frozen=True, gc=False):
@@ -83,12 +84,15 @@ def summarize(route: Route, body: bytes, options: ReadOptions) -> Summary:
     fields = {name: document[name] for name in NOTED_FIELDS.intersection(document)}
     conversation = read_conversation(document, route.dialect.api) if options.splits else None
     streamed = document.get("stream") is True
-    has_choices = streamed and _has_choices(document)
+    has_choices = _has_choices(document)
     media = read_media(document, body, options.owner)
     get = document.get
     limit = get("max_completion_tokens") or get("max_tokens") or get("max_output_tokens")
     limit = limit if type(limit) is int and 0 < limit < 2**31 else 0
-    return Summary(model or None, streamed, prompt, fields, conversation, has_choices, media, limit)
+    scores = is_dense or get("prompt_logprobs") is not None or bool(get("echo"))
+    return Summary(
+        model or None, streamed, prompt, fields, conversation, has_choices, media, limit, 0, scores
+    )
 
 
 def _skimmed_references(fields: dict[str, Any], body: bytes) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def replace_events(events: bytes, replace: Callable[[bytes], bytes]) -> bytes:
         if (new := replace(data)) is data:
             pieces.append(events[start:end])
         else:
-            pieces.append(b"event: %b\n" % name * bool(name) + b"data: %b\n\n" % new)
+            pieces.append(b"event: %b\n" % name * bool(name) + b"data: %b\n\n" % new.lstrip())
     return b"".join(pieces)
 
 

@@ -4,7 +4,7 @@ import re
 
 from ..dialects.chat import USAGE_BYTES, Chat, Tokens
 from ..upstream.connection import Head
-from .events import event_around
+from .events import event_around, replace_events
 
 _HAS_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
 
@@ -17,6 +17,8 @@ class Meter:
     hides_usage = False  # we asked for it, and the client did not
     is_holding = False  # the answer's end, which the writer then leaves open
     extra_events = 0  # those that shared a write with another
+    most_cached: int | None = None  # More were computed for this request, by an earlier call.
+    _usage_on = b""  # Of a body whose usage is to be corrected.
     _is_stream = _is_error = False
     _before = b""
 
@@ -31,6 +33,8 @@ class Meter:
 
     def feed(self, data: bytes, is_last: bool) -> bytes:
         """Takes whole events, or a piece of a body. Returns what the client gets of it."""
+        if self.most_cached is not None and not self._is_error:
+            data = self._corrected(data, is_last, self.most_cached)
         if self._is_error or not data:
             return data
         dialect = self._dialect
@@ -48,3 +52,21 @@ class Meter:
             if not _HAS_CHOICE.search(data, start, end):
                 return data[:start] + data[end:]
         return data
+
+    def _corrected(self, data: bytes, is_last: bool, most: int) -> bytes:
+        """Only the last usage of a body is the engine's, so a body is held back from there."""
+        dialect = self._dialect
+        if self._is_stream:
+            has_usage = dialect.cached_count in data
+            return (
+                replace_events(data, lambda one: dialect.with_most_cached(one, most))
+                if has_usage
+                else data
+            )
+        data, self._usage_on = self._usage_on + data, b""
+        if is_last:
+            return dialect.with_most_cached(data, most)
+        at = data.rfind(dialect.usage_key)
+        at = at if at >= 0 else max(0, len(data) - len(dialect.usage_key))
+        self._usage_on = data[at:]
+        return data[:at]

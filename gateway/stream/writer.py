@@ -54,10 +54,13 @@ class Writer(Struct, eq=False):
         self.status, self.is_stream = head.status, head.is_event_stream
         if meter := self.meter:
             meter.begin(head)
-            meter.feed(whole_body or b"", whole_body is not None)
+            shown = meter.feed(whole_body or b"", whole_body is not None)
             if meter.is_holding:
                 self._held_head, self._last = (head, own), whole_body or b""
                 return
+            if meter.most_cached is not None and head.is_json:  # Its length may change.
+                whole_body = whole_body and shown
+                head = head.with_length(len(shown) if whole_body is not None else None)
         if head.is_event_stream:
             own += b"X-Accel-Buffering: no\r\n"
         if head.length is None or head.is_event_stream:

@@ -16,6 +16,7 @@ from ...routing.balance.router import Router
 from ...routing.health import Failed, Observed, Passed, State
 from .. import clock
 from .endpoint import Endpoint, ModelCard
+from .introductions import keep_introducing
 from .pool import describe_failure, is_our_own_shortage
 
 CHECK_SECONDS = 1.0
@@ -55,6 +56,8 @@ class Watcher:
                 loops = [
                     tasks.create_task(loop()) for loop in (self._keep_checking, self._keep_trying)
                 ]
+                if endpoint.entry.cache_port:
+                    loops.append(tasks.create_task(keep_introducing(endpoint)))
                 while endpoint.is_listed or endpoint.replica.owned:
                     await asyncio.sleep(CHECK_SECONDS / 2)
                     await self._observe()

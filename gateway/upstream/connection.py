@@ -45,9 +45,10 @@ class Head:
         codings = self.fields.get(b"transfer-encoding", b"")
         return self.length is None and not codings.lower().rstrip().endswith(b"chunked")
 
-    def with_length(self, length: int) -> "Head":
+    def with_length(self, length: int | None) -> "Head":
         others = [pair for pair in self.headers if pair[0].lower() != b"content-length"]
-        return Head(self.status, [*others, (b"Content-Length", b"%d" % length)])
+        own = [] if length is None else [(b"Content-Length", b"%d" % length)]
+        return Head(self.status, others + own)
 
 
 class Close(NamedTuple):

@@ -115,6 +115,7 @@ class Endpoint:
     def follow(self, entry: ReplicaEntry) -> None:
         """Takes what a new table says of it."""
         self.entry, self.replica.group = entry, entry.group
+        self.replica.cache_address = self.host or "", entry.cache_port
         self.replica.slots.count = entry.adapter_slots
         self.replica.max_requests = min(entry.max_requests, self.health.limit)
         if entry.draining:

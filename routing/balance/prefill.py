@@ -55,13 +55,15 @@ class PrefillQueue(Generic[R]):
         self._done_at = max(self._done_at, now) + work / self.speed
         self._foresee()
 
-    def first_token(self, request: R, now: float) -> None:
+    def first_token(self, request: R, now: float, is_telling: bool = True) -> None:
+        """Its time tells nothing of the prefill if it also waited for something else."""
         if request not in self._waiting:
             return
         first = next(iter(self._waiting))
         sent_at = self._waiting[first][2]
-        self._measure_latency(request, request is first, now)
-        done, only_streams = 0, True
+        if is_telling:
+            self._measure_latency(request, request is first, now)
+        done, only_streams = 0, is_telling
         while request in self._waiting:
             work, streamed = self._pop(next(iter(self._waiting)))
             done += work

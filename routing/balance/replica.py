@@ -8,16 +8,18 @@ from msgspec import Struct
 
 from ..cache.index import CacheIndex
 from ..cache.prompt import Prompt
-from ..protocol.peer_messages import Flow, Reading
+from ..protocol.peer_messages import Flow, Reading, Stage
 from ..protocol.table import Figures
 from .policy import Candidate
 from .prefill import PrefillQueue
+from .shared_cache import SharedCache
 from .slots import Slots
 from .trust import Trust
 from .window import Window
 
 # For an engine that does not report its cache. It sizes the index, and never makes a replica full.
 ASSUMED_CACHE_TOKENS = 1_000_000
+_STALLING_BYTES = 2048  # A shorter prefill hardly holds up the streams beside it.
 _RECENT_READINGS = 15  # about half a minute
 
 
@@ -69,6 +71,10 @@ class Lease(Struct, eq=False):
     size: int = 0
     matched_bytes: int = 0
     candidates: Sequence[Candidate] = ()  # How the replicas looked when this one was chosen.
+    stage: Stage = Stage.WHOLE
+    pulled: int = 0  # The last so many of the cached blocks come from another replica.
+    source: "Replica | None" = None  # Only the gateway that sends it knows which.
+    prefilled_before: float = 0.0  # The replica's total, less what it had yet to do.
 
     def __post_init__(self) -> None:
         self.era, self.size = self.replica.era, self.ends[-1] if self.ends else 0
@@ -77,6 +83,11 @@ class Lease(Struct, eq=False):
     @property
     def uncached_bytes(self) -> int:
         return self.size - self.matched_bytes
+
+    @property
+    def pulled_bytes(self) -> int:
+        own = self.cached - self.pulled
+        return self.matched_bytes - (self.ends[own - 1] if own else 0)
 
     def decode_seconds(self, now: float) -> float:
         """Its time at the replica so far, less what its prefill should have taken."""
@@ -97,6 +108,11 @@ class Replica:
         self.scale = TokenScale()
         self.index = CacheIndex()
         self.prefill: PrefillQueue[Lease] = PrefillQueue()
+        self.cache_address = "", 0  # Where its peers pull from it.
+        self.shared: SharedCache[Replica] | None = None
+        self.streams = self.stream_bytes = 0  # Its requests that it is to answer.
+        self._arriving: dict[Lease, None] = {}  # Their prompts are not yet whole in its cache.
+        self._prefilled, self._pulled_at = 0, -inf
         self.reports_hits = False
         self.window = Window()
         self.slots = Slots()
@@ -176,6 +192,20 @@ class Replica:
                 return prompt.size_of(blocks) - prompt.size_of(lease.cached)
         return 0
 
+    @property
+    def pulling_bytes(self) -> int:
+        """Only a stream tells when its pull has ended."""
+        return sum([one.pulled_bytes for one in self._arriving if one.pulled and one.streamed])
+
+    def computed_blocks(self, prompt: Prompt) -> int:
+        """Those that a peer could pull now."""
+        blocks = self.index.match(prompt)
+        for lease in self._arriving:
+            had = lease.cached - lease.pulled
+            if had < min(blocks, len(lease.hashes)) and lease.hashes[had] == prompt.hashes[had]:
+                blocks = had
+        return blocks
+
     def has_room(self, prompt: Prompt) -> bool:
         if self.owned + self.unowned >= self.max_requests:
             return False
@@ -200,14 +230,39 @@ class Replica:
             lease.is_oversized = True
             self._unconfirmed_bytes += size
         cached = int(lease.matched_bytes * self.scale.hashes.share)
-        self.prefill.add(lease, size - cached, lease.streamed, now)
+        if lease.stage is not Stage.PREFILL:
+            self.streams, self.stream_bytes = self.streams + 1, self.stream_bytes + size
+        if self.shared:
+            self._begin_shared(self.shared, lease, now)
+        if lease.stage is not Stage.DECODE:
+            self.prefill.add(lease, size - cached, lease.streamed, now)
         # Nothing is evicted yet: the engine may still refuse it.
         self.index.pin(lease.hashes, lease.ends)
 
     def first_token(self, lease: Lease, now: float) -> None:
         lease.computed = True
-        self.prefill.first_token(lease, now)
+        if self.shared and lease.pulled and lease in self._arriving:
+            self._measure_pull(self.shared, lease, now)
+        self._arriving.pop(lease, None)
+        self.prefill.first_token(lease, now, is_telling=not lease.pulled)
         self.trim()
+
+    def _begin_shared(self, shared: "SharedCache[Replica]", lease: Lease, now: float) -> None:
+        self._arriving[lease] = None
+        lease.prefilled_before = self._prefilled - self.prefill.backlog(now)
+        self._prefilled += (work := lease.uncached_bytes)
+        if work >= _STALLING_BYTES:
+            shared.prefill_load.add(work / self.prefill.speed, now)
+        if lease.pulled:
+            shared.note_pull(lease.pulled_bytes, now)
+
+    def _measure_pull(self, shared: "SharedCache[Replica]", lease: Lease, now: float) -> None:
+        """Its time, less that of all prefill that may have gone before it, if that is little."""
+        others = (self._prefilled - lease.prefilled_before) / self.prefill.speed
+        # Pulls share a link, so one counts only from the end of the one before.
+        seconds, self._pulled_at = now - max(lease.began_at, self._pulled_at), now
+        if 4 * others <= lease.pulled_bytes / self.prefill.speed or seconds > 2 * others:
+            shared.measure_pull(lease.pulled_bytes, max(seconds - others, seconds / 4), now)
 
     def end(self, lease: Lease, reply_bytes: int, now: float) -> None:
         """A reply of no bytes means that the request failed or was given up."""
@@ -215,6 +270,9 @@ class Replica:
         if not self.owned and self._read_while_busy:
             self.unowned = 0  # an engine counts each prompt of a batch, so those may have been ours
         self.context_bytes -= lease.size
+        if lease.stage is not Stage.PREFILL:
+            self.streams, self.stream_bytes = self.streams - 1, self.stream_bytes - lease.size
+        self._arriving.pop(lease, None)
         if lease.is_oversized:
             self._unconfirmed_bytes -= lease.size
         self.prefill.discard(lease, now)
@@ -225,7 +283,9 @@ class Replica:
         if lease.found_bytes is not None:
             self.scale.hashes.learn(lease.matched_bytes, lease.found_bytes)
             self.scale.hints.learn(lease.hinted_bytes, lease.found_bytes - lease.matched_bytes)
-        computed = len(lease.hashes) if reply_bytes or lease.computed else lease.cached
+        computed = (
+            len(lease.hashes) if reply_bytes or lease.computed else lease.cached - lease.pulled
+        )
         if lease.era != self.era or not self.reading.caches_prefixes:
             computed = reply_bytes = 0
         pinned = self.index.pinned_bytes
@@ -241,7 +301,8 @@ class Replica:
         self.index.forget()
 
     def trim(self) -> None:
-        tokens = self.reading.cache_tokens or ASSUMED_CACHE_TOKENS
+        # Host memory holds a copy of all that the device does, so the larger of the two counts.
+        tokens = max(self.reading.cache_tokens, self.reading.host_tokens) or ASSUMED_CACHE_TOKENS
         self.index.evict(tokens * self.scale.bytes_per_token + self._unconfirmed_bytes)
 
     def take_reading(self, reading: Reading, now: float) -> None:

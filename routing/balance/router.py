@@ -25,6 +25,7 @@ from ..protocol.peer_messages import (
     PeerMessage,
     Read,
     Reading,
+    Stage,
 )
 from .policy import Candidate, Request
 from .replica import Lease, Replica
@@ -41,6 +42,11 @@ class Weighing(Struct, gc=False):
     request: Request
     candidates: list[Candidate]
     cached_blocks: list[int]
+    # The rest is set only where the replicas share their caches.
+    costs: list[float] | None = None
+    source: Replica | None = None  # Each would pull from it what it lacks of `cached_blocks`.
+    own_blocks: Sequence[int] = ()
+    decoders: Sequence[Replica] = ()  # Any other would hand the request over after its prefill.
 
 
 class Outbox(Protocol):
@@ -107,12 +113,15 @@ class Router:
         cached_blocks: int,
         now: float,
         flow: Flow | None = None,
+        pulled: int = 0,
+        stage: Stage = Stage.WHOLE,
     ) -> Lease:
         self._count += 1
         lease = Lease(
             self._count, replica, prompt.hashes, prompt.ends, cached_blocks, streamed, flow
         )
         lease.adapter, lease.session = prompt.adapter, prompt.session
+        lease.pulled, lease.stage = pulled, stage
         self.leases[lease.number] = lease
         self._begin(lease, now)
         if self._outbox.is_linked:
@@ -158,6 +167,8 @@ class Router:
                     message.flow,
                     adapter=message.adapter,
                     session=message.session,
+                    pulled=message.pulled,
+                    stage=message.stage,
                 )
                 self._begin(lease, now)
                 return lease
@@ -210,6 +221,8 @@ class Router:
 
     def _begin(self, lease: Lease, now: float) -> None:
         lease.replica.begin(lease, now)
+        if lease.stage is Stage.DECODE:
+            return
         if lease.adapter:
             self.adapters.note(lease.adapter)
         is_fork = 0 < lease.cached < len(lease.hashes)
@@ -263,4 +276,6 @@ def _began(lease: Lease) -> Began:
         lease.flow,
         adapter=lease.adapter,
         session=lease.session,
+        pulled=lease.pulled,
+        stage=lease.stage,
     )

@@ -9,8 +9,8 @@ from ..protocol.peer_messages import Reading
 
 # The page is about 100 KB, and parsing all of it would hold the event loop for milliseconds.
 _WANTED = re.compile(
-    r"\n((?:vllm:(?:cache_config_info|num_requests_(?:running|waiting)|kv_cache_usage_perc"
-    r"|(?:(?:prompt|generation)_tokens|prefix_cache_(?:queries|hits))_total"
+    r"\n((?:vllm:(?:(?:cache|kv_offload)_config_info|num_requests_(?:running|waiting)"
+    r"|kv_cache_usage_perc|(?:(?:prompt|generation)_tokens|prefix_cache_(?:queries|hits))_total"
     r"|time_to_first_token_seconds_(?:sum|count))"
     r"|process_start_time_seconds)[{ ].*)"
 )
@@ -19,7 +19,7 @@ _WANTED = re.compile(
 def read_metrics(page: str, owned: int) -> Reading:
     """`owned`: the most requests that gateways had at the engine while it was asked."""
     totals: dict[str, float] = {}
-    cache_tokens, caches_prefixes, engines = 0, True, 0
+    cache_tokens, caches_prefixes, engines, host_tokens = 0, True, 0, 0
     for line in _WANTED.findall("\n" + page):
         try:
             [family] = text_string_to_metric_families(line + "\n")
@@ -29,6 +29,8 @@ def read_metrics(page: str, owned: int) -> Reading:
                 cache_tokens += _cache_tokens(sample.labels)
                 caches_prefixes &= cache_tokens != 0
                 engines += 1
+            elif sample.name == "vllm:kv_offload_config_info":
+                host_tokens += int(sample.labels["cpu_kv_cache_size_tokens"])
             elif math.isfinite(sample.value) and 0 <= sample.value < 2**53:
                 totals[sample.name] = totals.get(sample.name, 0) + sample.value
         except (ValueError, KeyError, IndexError, OverflowError):
@@ -52,6 +54,7 @@ def read_metrics(page: str, owned: int) -> Reading:
         engines=max(engines, 1),
         running=running,
         waiting=waiting,
+        host_tokens=host_tokens if 0 < host_tokens < 2**53 else 0,
     )
 
 

@@ -4,6 +4,7 @@ A batch is a MessagePack list of these. A message may gain fields at its end; an
 needs a new protocol name.
 """
 
+from enum import IntEnum
 from typing import Annotated
 
 import msgspec
@@ -38,6 +39,7 @@ class Reading(Struct, frozen=True, array_like=True):
     engines: int = 1  # behind this one address, with data parallelism
     running: int = 0
     waiting: int = 0  # in the engine's own queue
+    host_tokens: int = 0  # The size of its cache in host memory.
 
 
 class Flow(Struct, frozen=True, array_like=True, cache_hash=True):
@@ -47,6 +49,14 @@ class Flow(Struct, frozen=True, array_like=True, cache_hash=True):
     tenant: str
     priority: Annotated[int, Meta(ge=-1, le=1)]
     weight: Annotated[float, Meta(gt=0)]
+
+
+class Stage(IntEnum):
+    """Which part of a request a call is."""
+
+    WHOLE = 0
+    PREFILL = 1  # It is asked for one token, and another call then answers.
+    DECODE = 2
 
 
 class _Message(Struct, array_like=True, gc=False):
@@ -63,9 +73,11 @@ class Began(_Message, tag=0):
     flow: Flow | None = None
     adapter: int = 0
     session: Annotated[int, Meta(ge=0)] = 0
+    pulled: Size = 0  # The last so many of the cached blocks come from another replica.
+    stage: Stage = Stage.WHOLE
 
     def __post_init__(self) -> None:
-        if not self.cached <= len(self.hashes) == len(self.ends):
+        if not self.pulled <= self.cached <= len(self.hashes) == len(self.ends):
             raise ValueError("hashes, ends and cached do not agree")
 
 

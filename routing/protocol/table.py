@@ -65,6 +65,7 @@ class ReplicaEntry(Struct, frozen=True):
     version: str = ""  # differs where the model's settings do
     group: str = ""  # the replica of which it is a data-parallel rank. Its ranks fail together
     adapter_slots: int = 0  # none: its engine loads no adapters while it runs
+    cache_port: int = 0  # At which the other replicas of its model can pull its cache.
 
 
 class LiveAdapters(Struct, frozen=True):

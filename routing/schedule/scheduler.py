@@ -14,6 +14,9 @@ takes these steps for each queue that has requests:
     fairness.py   delays tenants that are ahead, and keeps room for higher priorities
     dispatch.py   sends the requests whose turn it is
     overload.py   refuses those that would wait too long
+
+Where replicas share their caches, `handover.py` gives the costs, and a lease may be only for the
+prefill. `hand_over` then turns it into one for the answer.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,12 +25,13 @@ from typing import Any
 
 from ..balance.replica import Lease, Replica
 from ..balance.router import Router, Weighing
-from ..protocol.peer_messages import Began, Ended, Flow, PeerMessage, QueueState
+from ..protocol.peer_messages import Began, Ended, Flow, PeerMessage, QueueState, Stage
 from ..protocol.table import Limits
 from .dispatch import Cycle
+from .handover import SMALLEST_PULL, pick_decoder
 from .overload import Overload
 from .queue import Queue, Waiting
-from .score import Capacity, Score, is_paced, pick, shortlist
+from .score import Capacity, Score, is_paced, pick, shortlist, weigh
 from .ticket import Cause, Reason, Ticket
 
 
@@ -62,7 +66,7 @@ class Scheduler:
         paced = is_paced(ticket)
         if not (choice := replicas if paced else [one for one in replicas if one.has_room(prompt)]):
             return None
-        weighing = self._router.weigh(prompt, choice, now)
+        weighing = weigh(self._router, ticket, choice, now)
         best = choice[chosen := pick(ticket, weighing)]
         if paced and not (best.has_room(prompt) and best.wants_prefill(now)):
             return None
@@ -92,6 +96,25 @@ class Scheduler:
         """A reply of no bytes means that the request failed or was given up."""
         self._router.release(lease, reply_bytes, now, is_awaited=bool(self._busy_at_peers))
         self._note_end(lease, reply_bytes, now)
+
+    def hand_over(self, ticket: Ticket, lease: Lease, now: float) -> Lease:
+        """Releases a lease whose prefill is done, and gives the one for the answer at once."""
+        prefiller, prompt, flow = lease.replica, ticket.prompt, lease.flow
+        self._router.first_token(lease, now)
+        self.release(lease, 0, now)
+        replicas = self._eligible(ticket, True)
+        headroom = self.queues[flow.queue].headroom(flow.priority, replicas, now) if flow else None
+        capacities = [Capacity(one, False, headroom, now) for one in replicas]
+        able = [c.replica for c in capacities if c.room >= 0 and c.replica.fits(prompt, c.room)]
+        decoder = pick_decoder(ticket, prefiller, able, now) if ticket.decodes else prefiller
+        blocks, own = len(prompt.hashes), decoder.index.match(prompt)
+        pulled = (blocks - own) * (prompt.size - prompt.size_of(own) >= SMALLEST_PULL)
+        pulled *= decoder is not prefiller
+        is_trial = pulled and not lease.pulled and _is_trial(ticket, decoder, now)
+        stage = Stage.PREFILL if is_trial else Stage.DECODE
+        after = self._begin(ticket, flow, decoder, blocks, pulled, stage, now)
+        after.candidates, after.source = lease.candidates, prefiller if pulled else None
+        return after
 
     def serve(self, now: float) -> list[Waiting]:
         """Returns those that have left their queue."""
@@ -223,8 +246,29 @@ class Scheduler:
         self, ticket: Ticket, flow: Flow | None, weighing: Weighing, chosen: int, now: float
     ) -> Lease:
         replica, blocks = weighing.replicas[chosen], weighing.cached_blocks[chosen]
-        lease = self._router.begin(ticket.prompt, ticket.streamed, replica, blocks, now, flow)
-        lease.candidates = weighing.candidates
+        pulled, stage = 0, Stage.WHOLE
+        if weighing.costs:
+            pulled = blocks - weighing.own_blocks[chosen]
+            if replica not in weighing.decoders or (pulled and _is_trial(ticket, replica, now)):
+                stage = Stage.PREFILL
+        lease = self._begin(ticket, flow, replica, blocks, pulled, stage, now)
+        lease.candidates, lease.source = weighing.candidates, weighing.source if pulled else None
+        return lease
+
+    def _begin(
+        self,
+        ticket: Ticket,
+        flow: Flow | None,
+        replica: Replica,
+        blocks: int,
+        pulled: int,
+        stage: Stage,
+        now: float,
+    ) -> Lease:
+        is_timed = ticket.streamed or stage is Stage.PREFILL
+        lease = self._router.begin(
+            ticket.prompt, is_timed, replica, blocks, now, flow, pulled, stage
+        )
         self._note_begin(lease, now)
         return lease
 
@@ -237,3 +281,8 @@ class Scheduler:
     def _note_end(self, lease: Lease, reply_bytes: int, now: float) -> None:
         if flow := lease.flow:
             self.queues[flow.queue].count_end(flow, lease, reply_bytes, now)
+
+
+def _is_trial(ticket: Ticket, replica: Replica, now: float) -> bool:
+    """An answer that is not streamed cannot show how long its pull took. A prefill's token can."""
+    return not ticket.streamed and bool(replica.shared and replica.shared.needs_measuring(now))

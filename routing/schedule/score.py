@@ -8,6 +8,7 @@ from math import inf
 from ..balance.prefix_policy import PREFIX, PrefixPolicy, cheapest
 from ..balance.replica import Replica
 from ..balance.router import Router, Weighing
+from . import handover
 from .fairness import Headroom
 from .queue import LONG_AGO, Queue, Waiting
 from .ticket import Cause, Ticket
@@ -29,6 +30,13 @@ log = logging.getLogger(__name__)
 def is_paced(ticket: Ticket) -> bool:
     """Only the default policy can weigh a wait. Any other is asked once, when there is room."""
     return type(ticket.policy) is PrefixPolicy
+
+
+def weigh(router: Router, ticket: Ticket, replicas: Sequence[Replica], now: float) -> Weighing:
+    weighing = router.weigh(ticket.prompt, replicas, now)
+    if replicas[0].shared and is_paced(ticket):
+        handover.plan(ticket, weighing, now)
+    return weighing
 
 
 def pick(ticket: Ticket, weighing: Weighing) -> int:
@@ -58,7 +66,7 @@ def shortlist(ticket: Ticket, replicas: Sequence[Replica], now: float) -> Sequen
 
 
 def _costs(ticket: Ticket, weighing: Weighing) -> list[float]:
-    each = PREFIX.costs(weighing.request, weighing.candidates)
+    each = weighing.costs or PREFIX.costs(weighing.request, weighing.candidates)
     if surcharge := ticket.surcharge:
         return [cost + surcharge(one) for cost, one in zip(each, weighing.replicas, strict=True)]
     return each
@@ -116,7 +124,7 @@ class Score:
     ) -> None:
         prompt, replicas = one.ticket.prompt, [each.replica for each in capacities]
         self.waiting, self.capacities, self._now = one, capacities, now
-        self.weighing = weighing = router.weigh(prompt, replicas, now)
+        self.weighing = weighing = weigh(router, one.ticket, replicas, now)
         self._costs = _costs(one.ticket, weighing)
         size, per_byte = prompt.size, 1 / replicas[0].scale.bytes_per_token
         self.fits = fits = [
@@ -147,7 +155,7 @@ class Score:
             one.home_since = self._now
         one.replica, one.work = replica, self.work
         one.need = replica.index.unpinned_bytes(prompt)
-        one.need_elsewhere = prompt.size - prompt.size_of(min(blocks))
+        one.need_elsewhere = prompt.size - prompt.size_of(min(self.weighing.own_blocks or blocks))
         if replica.is_too_short_for(prompt.size):
             one.need = one.need_elsewhere = 0
         one.lets_pass = -1 if one.is_overdue else TINY * one.need

@@ -33,6 +33,8 @@ class Ticket(Struct, frozen=True, eq=False):
     surcharge: Callable[[Replica], float] | None = None
     is_retry: bool = False  # It has had its turn, so it goes first, even in a full queue.
     was_held: bool = False  # It has waited before for its model to start.
+    can_pull: bool = False  # A replica may be told where to get its prefix.
+    decodes: bool = False  # Its answer takes many steps.
 
 
 class Cause(StrEnum):

@@ -14,7 +14,7 @@ from math import inf
 from msgspec import Struct
 
 from ..balance.replica import Lease
-from ..protocol.peer_messages import Flow
+from ..protocol.peer_messages import Flow, Stage
 
 # A lead of one second of all the replicas' work delays a tenant by so many seconds.
 GAIN = 60.0
@@ -77,7 +77,8 @@ class TokenCounters:
             self._level = account.served
         # A tenant that waits for what no replica can give must not save up for ever.
         self._least = account.served - self._work
-        self._advances[lease] = advance = account.reply_bytes or lease.replica.scale.reply_bytes
+        advance = account.reply_bytes or lease.replica.scale.reply_bytes
+        self._advances[lease] = advance = advance * (lease.stage is not Stage.PREFILL)
         work = (lease.uncached_bytes + advance + 1) / flow.weight
         account.served += work
         self._work = self._work * _MEMORY + work
@@ -87,6 +88,9 @@ class TokenCounters:
 
     def end(self, flow: Flow, lease: Lease, reply_bytes: float, now: float) -> None:
         account, seconds = self._accounts[flow], now - lease.began_at
+        if lease.stage is Stage.PREFILL:
+            del self._advances[lease]
+            return
         if reply_bytes:
             self._reply_bytes = self._reply_bytes * _MEMORY + reply_bytes
             self._reply_seconds = self._reply_seconds * _MEMORY + seconds

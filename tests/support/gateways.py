@@ -124,6 +124,7 @@ class Rig:
         keep_days=None,
         wait=True,
         routes=(),
+        cache_ports=(),
         **limits,
     ):
         listener = listener or socket.create_server(("127.0.0.1", 0))
@@ -137,7 +138,9 @@ class Rig:
             responses=keep_days and ResponseSettings(keep_days),
         )
         urls = [parse_url(getattr(upstream, "url", upstream)) for upstream in upstreams]
-        discovery = Discovery(table, urls, upstream_keys, list(map(parse_url, peers)), max_requests)
+        discovery = Discovery(
+            table, urls, upstream_keys, list(map(parse_url, peers)), max_requests, cache_ports
+        )
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         inner, _ = await stack.enter_async_context(
             serving(

@@ -36,7 +36,7 @@ pod:
   volumes: []
   volumeMounts: []
   modelCache: {}  # a volume source, mounted at ~/.cache. The default is an emptyDir
-  shmSize: 8Gi  # the most that /dev/shm holds. What is used counts as the pod's memory
+  shmSize: 8Gi  # the most that /dev/shm holds, unless a model has a host_cache. Its use is the pod's
   nodeSelector: {}
   affinity: {}
   tolerations: []  # a pod that asks for GPUs also tolerates the taint named after them
@@ -82,6 +82,7 @@ proxy:
   port: 8000
   upstreams: []  # URLs, besides those or in their place
   maxRequests: 256
+  cachePort: 0  # at which your servers pull each other's caches, if they do
 
 # The Valkey that the chart brings if `config` has `tenants` or `responses`, and no `store`.
 store:

@@ -1,5 +1,6 @@
 """A cluster as placement sees it, whether it is live or described in a file."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class Part(Struct, frozen=True):
     gpus: float
     cpus: float
     cards: tuple[int, ...]
+    host_cache_gib: float = 0.0
 
 
 class Node(Struct, frozen=True):
@@ -38,6 +40,7 @@ class Node(Struct, frozen=True):
     gpus: Annotated[int, Meta(ge=0, le=1024)] = 0
     gpu_memory_gib: Annotated[float, Meta(ge=0)] | None = None
     accelerator: Text | None = None
+    shared_memory_gib: Annotated[float, Meta(ge=0)] | None = None
 
 
 class NodeState(Struct, frozen=True):
@@ -52,6 +55,13 @@ class NodeState(Struct, frozen=True):
     engines: dict[str, str] = field(default_factory=dict)  # model -> its vLLM's version here
     hosts: dict[str, int] = field(default_factory=dict)  # model -> its replicas here
     warmth: dict[str, int] = field(default_factory=dict)  # model -> higher for a quicker start
+    host_cache_gib: float = 0.0  # What its replicas take of its shared memory.
+
+    @property
+    def free_shared_gib(self) -> float:
+        """With a little slack, since these are sums of floats."""
+        size = self.node.shared_memory_gib
+        return math.inf if size is None else size - self.host_cache_gib + 1e-6
 
     @classmethod
     def empty(cls, node: Node) -> "NodeState":
@@ -65,7 +75,10 @@ def freed(nodes: Sequence[NodeState], parts: Iterable[Part]) -> list[NodeState]:
         state, share = states[part.node], min(units(part.gpus), WHOLE)
         cards = (free + share * (card in part.cards) for card, free in enumerate(state.free_cards))
         cpus = state.free_cpus + units(part.cpus)
-        states[part.node] = replace(state, free_cpus=cpus, free_cards=tuple(cards))
+        held = state.host_cache_gib - part.host_cache_gib
+        states[part.node] = replace(
+            state, free_cpus=cpus, free_cards=tuple(cards), host_cache_gib=held
+        )
     return list(states.values())
 
 
@@ -77,7 +90,8 @@ def booked(nodes: Sequence[NodeState], parts: Iterable[Part]) -> list[NodeState]
         cards = (free - share * (card in part.cards) for card, free in enumerate(state.free_cards))
         cpus = max(0, state.free_cpus - units(part.cpus))
         left = tuple(max(0, free) for free in cards)
-        states[part.node] = replace(state, free_cpus=cpus, free_cards=left)
+        held = state.host_cache_gib + part.host_cache_gib
+        states[part.node] = replace(state, free_cpus=cpus, free_cards=left, host_cache_gib=held)
     return list(states.values())
 
 

@@ -27,6 +27,7 @@ class Demand(Struct, frozen=True):
     context_parallel: int = 1
     data_parallel: int = 1
     guessed_gib: float = 0.0  # the weights, where their size is too unsure for `weights_gib`
+    host_cache_gib: float = 0.0  # per rank
 
     @property
     def engine_ranks(self) -> int:
@@ -113,6 +114,7 @@ def demand_of(spec: ModelSpec, facts: ModelFacts, nodes: Sequence[NodeState]) ->
         context_parallel=spec.context_parallel,
         data_parallel=spec.data_parallel,
         guessed_gib=0 if weights.is_sure else gib,
+        host_cache_gib=spec.host_cache_bytes / GIB / spec.ranks * spec.loads_weights,
     )
 
 

@@ -37,6 +37,8 @@ def _need(demand: Demand) -> str:
     if demand.cpus:
         per = " per data-parallel rank" if demand.data_parallel > 1 else " per node"
         wants.append(count(demand.cpus / WHOLE, "CPU") + per * (demand.ranks > 1))
+    if demand.host_cache_gib:
+        wants.append(f"{demand.host_cache_gib * demand.ranks:.4g} GiB of /dev/shm")
     return f"A replica of {demand.model} needs {' and '.join(wants) or 'a node that can run it'}."
 
 
@@ -84,6 +86,10 @@ def _has(demand: Demand, state: NodeState) -> str:
         facts.append(f"{left} left on its {count(node.gpus, 'card')}")
     if demand.cpus:
         facts.append(f"{state.free_cpus / WHOLE:g} of {count(node.cpus, 'CPU')} free")
+    if demand.host_cache_gib and node.shared_memory_gib is not None:
+        facts.append(
+            f"{state.free_shared_gib:.1f} of {node.shared_memory_gib:.1f} GiB of /dev/shm free"
+        )
     if demand.ranks > 1 and (version := state.engines.get(demand.model)):
         facts.append(f"vLLM {version}")
     return ", ".join(facts) + (f" ({state.note})" if state.note else "")

@@ -163,6 +163,14 @@ def _asking_less(
     largest = max((free for state in nodes for free in state.free_cards), default=0)
     if demand.ranks == 1 and _LEAST_SHARE <= largest < demand.gpu:
         yield f"lower `gpu` to {largest / WHOLE:g}", replace(demand, gpu=largest)
+    sizes = {state.node.shared_memory_gib or 0 for state in nodes}
+    rooms = {size / n for size in sizes for n in range(1, 9)}
+    wanted = demand.host_cache_gib * demand.ranks
+    for gib in sorted({int(room) for room in rooms if 1 <= room < wanted}, reverse=True)[:8]:
+        text = f"enlarge /dev/shm, or lower `host_cache` to {gib}GiB"
+        yield text, replace(demand, host_cache_gib=gib / demand.ranks)
+    if wanted:
+        yield "enlarge /dev/shm, or drop `host_cache`", replace(demand, host_cache_gib=0)
     if demand.accelerator:
         yield "drop `accelerator`", replace(demand, accelerator=None)
 

@@ -68,6 +68,7 @@ class _Board:
         self._nodes = nodes
         self._cpus = [state.free_cpus for state in nodes]
         self._gpus = [sum(state.free_cards) for state in nodes]
+        self._host_caches = [0.0] * len(nodes)  # In GiB, of those that are placed here.
         self._asked: list[tuple[int, ...]] = [()] * len(nodes)  # GPU amounts, the largest first
         self._hosts = [Counter(state.hosts) for state in nodes]
         self._chosen: dict[int, Choice] = {}
@@ -131,6 +132,8 @@ class _Board:
             roomy = [
                 n for n in suitable if self._gpus[n] >= amount and self._cpus[n] >= demand.cpus
             ]
+            if size := demand.host_cache_gib * per_part:
+                roomy = [n for n in roomy if self._free_shared_gib(n) >= size]
             roomy.sort(key=lambda n: self._rank(n, demand))
             if per_part == demand.ranks:
                 yield from ((per_part, (n,)) for n in roomy if self._takes(n, amount))
@@ -158,12 +161,17 @@ class _Board:
         asked, most = self._asked[n], demand.data_parallel
         if demand.cpus:
             most = min(most, self._cpus[n] // demand.cpus)
+        if size := demand.host_cache_gib * per_part:
+            most = int(min(most, self._free_shared_gib(n) / size))
         if amount := demand.gpu * per_part:
             for count in range(most):
                 asked = tuple(sorted((*asked, amount), reverse=True))
                 if order_of_asking(self._nodes[n].free_cards, asked) is None:
                     return count
         return most
+
+    def _free_shared_gib(self, n: int) -> float:
+        return self._nodes[n].free_shared_gib - self._host_caches[n]
 
     def _partners(self, nodes: Sequence[int], demand: Demand) -> list[list[int]]:
         """One engine's ranks must be the same vLLM, and are best on one kind of card."""
@@ -193,7 +201,15 @@ class _Board:
     def _likeness(self, n: int) -> str:
         state = self._nodes[n]
         kind = state.node.accelerator, state.node.gpu_memory_gib, state.unfit_for, state.engines
-        return repr((kind, self._cpus[n], sorted(state.free_cards), self._asked[n]))
+        return repr(
+            (
+                kind,
+                self._cpus[n],
+                self._free_shared_gib(n),
+                sorted(state.free_cards),
+                self._asked[n],
+            )
+        )
 
     def _put(self, index: int, choice: Choice) -> None:
         self._chosen[index] = choice
@@ -207,6 +223,7 @@ class _Board:
         for n in choice[1]:
             self._cpus[n] -= sign * demand.cpus
             self._gpus[n] -= sign * amount
+            self._host_caches[n] += sign * demand.host_cache_gib * choice[0]
             self._hosts[n][demand.model] += sign
             asked = list(self._asked[n])
             if amount and sign > 0:
@@ -242,10 +259,25 @@ class _Board:
                     assert taken
                     cards[n], given = taken
                 name = self._nodes[n].node.name
-                parts.append(Part(name, per_part, amount / WHOLE, demand.cpus / WHOLE, given))
+                parts.append(
+                    Part(
+                        name,
+                        per_part,
+                        amount / WHOLE,
+                        demand.cpus / WHOLE,
+                        given,
+                        demand.host_cache_gib * per_part,
+                    )
+                )
             placed[index] = tuple(parts)
         after = [
-            replace(state, free_cpus=self._cpus[n], free_cards=cards[n], hosts=+self._hosts[n])
+            replace(
+                state,
+                free_cpus=self._cpus[n],
+                free_cards=cards[n],
+                hosts=+self._hosts[n],
+                host_cache_gib=state.host_cache_gib + self._host_caches[n],
+            )
             for n, state in enumerate(self._nodes)
         ]
         left_out = [i for i in range(len(self._demands)) if i not in placed]

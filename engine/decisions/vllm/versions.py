@@ -20,12 +20,17 @@ def untested_warning(version: str) -> str:
 
 
 def version_problem(version: str, spec: ModelSpec) -> str:
-    """What this vLLM would get wrong without a word."""
+    """What this vLLM would get wrong without a word, or cannot do."""
     adapts_towers = spec.has_adapters and spec.options.get("enable_tower_connector_lora") == "true"
     if adapts_towers and version and _minor(version) < [0, 35]:
         return (
             f"its vLLM {version} would give a replaced adapter the old one's image embeddings. "
             "Use vLLM 0.35 or later, or leave out `enable_tower_connector_lora`"
+        )
+    if spec.host_cache and version and _minor(version) < [0, 36]:
+        return (
+            f"its vLLM {version} is too old for `host_cache`, which needs 0.36 and a GPU. "
+            "Run `warmgate install-vllm`, or leave `host_cache` out"
         )
     return ""
 

@@ -1,5 +1,6 @@
 """What vLLM's server adds to a plain one: metrics, priorities, and words of its own."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,3 +35,9 @@ class VllmServer(OpenAIServer):
         said = fields.get("priority", 0 if needs_field else number)
         is_right = type(said) is int and said == number
         return {} if is_right else {"priority": number}, b"X-Vllm-Priority: %d\r\n" % number
+
+    def pulling_from(self, address: tuple[str, int]) -> dict[str, object]:
+        """The change to a body by which an engine takes what a peer has of the prompt."""
+        source = {"remote_host": address[0], "remote_port": address[1]}
+        named = source | {"kv_request_id": secrets.token_hex(16)}
+        return {"kv_transfer_params": {"remote_kv_source": named}}

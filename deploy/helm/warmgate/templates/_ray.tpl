@@ -119,7 +119,12 @@ template:
       - {{ include "warmgate.gatewayContainer" (dict "root" $root "command" (list "warmgate" "gateway" "--controller" $controller) "securityContext" $values.pod.containerSecurityContext) | indent 8 | trim }}
     volumes:
       - name: shm
-        emptyDir: {medium: Memory, sizeLimit: {{ $pod.shmSize }}}
+        {{- /* A host cache lives there. Without a limit of its own, it has the pod's. */}}
+        {{- $hasCache := false }}
+        {{- range (include "warmgate.file" $root | fromYaml).models }}
+        {{- if kindIs "map" . }}{{ $hasCache = or $hasCache .host_cache (get . "host-cache") }}{{ end }}
+        {{- end }}
+        emptyDir: {medium: Memory{{ if not $hasCache }}, sizeLimit: {{ $pod.shmSize }}{{ end }}}
       - name: model-cache
         {{- toYaml $cache | nindent 8 }}
       {{- include "warmgate.volumes" $shared | trim | nindent 6 }}

@@ -8,6 +8,7 @@
 {{- end }}
 {{- $peers := printf "http://%s:8000" (include "warmgate.host" (list . "gateways")) }}
 {{- $command := list "warmgate" "proxy" "--upstream" (join "," $upstreams) "--peer" $peers "--max-requests" (int $proxy.maxRequests | toString) }}
+{{- with $proxy.cachePort }}{{ $command = concat $command (list "--cache-port" (int . | toString)) }}{{ end }}
 {{- $mounts := $pod.volumeMounts | default list }}
 {{- if $file }}
 {{- $command = concat $command (list "-c" "/etc/warmgate/warmgate.yaml") }}

@@ -28,7 +28,8 @@ def can_replay(prompt: Any, params: Any) -> bool:
         and not (params.presence_penalty or params.frequency_penalty)
         and (params.seed is None or not params.temperature)
         and all(getattr(params, name, None) is None for name in _LOOK_BACK)
-        and not (params.extra_args or {}).get("kv_transfer_params")
+        # A pull changes only where the prompt comes from.
+        and set((params.extra_args or {}).get("kv_transfer_params") or ()) <= {"remote_kv_source"}
     )
 
 
