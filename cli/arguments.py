@@ -58,7 +58,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         ("gateway", _gateway, "run a gateway that follows a controller, as a sidecar"),
         ("plan", _plan, "show what would run where and what would restart, or why not"),
         ("status", _status, "show nodes, models and replicas, with their load"),
-        ("usage", _usage, "show the tokens used, by tenant, model and day"),
+        ("usage", _usage, "show the tokens used and their cost"),
         ("logs", _logs, "show an engine's output"),
         ("restart", _restart, "let a replica finish its requests, and start it again"),
         ("drain", _drain, "move every replica off a node, and keep it empty"),
@@ -148,7 +148,7 @@ def _line(parser: Parser) -> None:
 
 def _proxy(parser: Parser) -> None:
     many: dict[str, Any] = {"action": "append", "metavar": "URL,URL"}
-    parser.add_argument("--upstream", required=True, help="the servers", **many)
+    parser.add_argument("--upstream", default=[], help="the servers", **many)
     parser.add_argument(
         "--peer", default=[], help="all gateways; this one may be among them", **many
     )
@@ -170,7 +170,7 @@ def _proxy(parser: Parser) -> None:
         metavar="PORT,PORT",
         help="at which the upstreams pull each other's caches: one for all, or one for each",
     )
-    _file(parser, "a file with the sections of `serve`, but no models")
+    _file(parser, "a file with the sections of `serve`, whose models have a `url`")
 
 
 def _gateway(parser: Parser) -> None:
@@ -200,8 +200,13 @@ def _status(parser: Parser) -> None:
 
 def _usage(parser: Parser) -> None:
     _file(parser, "the file that names the store (default: SQLite in the state folder)")
-    parser.add_argument("--since", type=_day, metavar="DAY", help="the first, as YYYY-MM-DD in UTC")
-    _json(parser)
+    span = parser.add_mutually_exclusive_group()
+    span.add_argument("--since", type=_day, metavar="DAY", help="the first, as YYYY-MM-DD in UTC")
+    span.add_argument("--month", metavar="MONTH", help="only this one, as YYYY-MM")
+    parser.add_argument("--by", metavar="NAME,NAME", help="some of tenant, key, model and day")
+    output = parser.add_mutually_exclusive_group()
+    _json(output)
+    output.add_argument("--csv", action="store_true", help="print CSV")
 
 
 def _logs(parser: Parser) -> None:
@@ -243,6 +248,8 @@ def _down(parser: Parser) -> None:
 
 def _key(parser: Parser) -> None:
     parser.epilog = "Give the first line to the client, and put the second under its tenant."
+    parser.add_argument("--name", help="for the log and for usage (default: one with the date)")
+    parser.add_argument("--expires", type=_day, metavar="DAY", help="its last, as YYYY-MM-DD")
 
 
 def _bench(parser: Parser) -> None:

@@ -12,6 +12,7 @@ from ..engine.config.errors import FileError
 from ..engine.config.file_watch import Poller
 from ..engine.config.spec import Config
 from ..gateway.cluster.discovery import parse_url
+from ..gateway.server.tls import load_certificate
 from ..gateway.tenants.keys import Keys, KeysError, check_apart
 from ..routing.protocol.table import GatewaySettings
 from ..routing.protocol.tenants import Tenant
@@ -44,7 +45,12 @@ def with_keys_apart(config: Config, path: Path) -> Config:
     return config
 
 
-def check_access_log(settings: GatewaySettings) -> None:
+def check_files(settings: GatewaySettings) -> None:
+    try:
+        if settings.tls:
+            load_certificate(settings.tls)
+    except ValueError as error:
+        raise BadUsage(f"gateway.tls: {error}.") from None
     try:
         if settings.access_log not in (None, "-"):
             open(str(settings.access_log), "ab").close()

@@ -7,6 +7,8 @@ import os
 import signal
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..engine.config.config_file import load_config
 from ..engine.config.file_watch import FileWatch
 from ..engine.config.spec import Config
@@ -19,7 +21,7 @@ from ..routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE, secret_for_each
 from ..routing.protocol.store_address import NEEDS_STORE
 from ..routing.protocol.table import DEFAULT_MAX_REQUESTS, RoutingSettings, Table
 from .failure import BadUsage
-from .listening import check_access_log, checked_keys, listen, start_logging, urls, with_keys_apart
+from .listening import check_files, checked_keys, listen, start_logging, urls, with_keys_apart
 
 _UPSTREAM_KEYS = "WARMGATE_UPSTREAM_KEYS"
 
@@ -31,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
         _check_policy(args.policy)
     settings = _table_of(file, args.policy)
     upstreams, peers = urls(args.upstream, "--upstream"), urls(args.peer, "--peer")
-    if not upstreams:
-        raise BadUsage("--upstream needs at least one URL.")
+    if not (upstreams or settings.hosted):
+        raise BadUsage("Give --upstream at least one URL, or -c a file with a model's `url`.")
     upstream_keys = secret_for_each(os.environ.get(_UPSTREAM_KEYS, ""), len(upstreams))
     if upstream_keys is None:
         raise BadUsage(
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     spans_machines = not is_this_machine_alone(peers)
     if spans_machines and file.config.keeps_data_locally:
         raise BadUsage(f"{NEEDS_STORE}.")
-    check_access_log(settings.gateway)
+    check_files(settings.gateway)
     listener = listen(host, settings.gateway.port if args.port is None else args.port)
     logging.getLogger(__name__).info("Listening on %s port %d", *listener.getsockname()[:2])
     max_requests = args.max_requests or DEFAULT_MAX_REQUESTS
@@ -91,17 +93,8 @@ async def _follow_file(
 
 
 def _table_of(file: FileWatch, policy: str | None) -> Table:
-    config = file.config
-    return Table(
-        config.gateway,
-        RoutingSettings(policy) if policy else config.routing,
-        routes=config.routes,
-        tenants=config.tenants,
-        store=config.store,
-        responses=config.responses,
-        file=file.name,
-        file_note=file.note,
-    )
+    table = file.config.table(file.name, file.note)
+    return replace(table, routing=RoutingSettings(policy)) if policy else table
 
 
 def _check_policy(name: str) -> None:

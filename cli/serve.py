@@ -19,7 +19,7 @@ from ..gateway.tenants.keys import KEYS_VARIABLE
 from ..routing.protocol.table import DEFAULT_CONTROL_PORT
 from .failure import BadUsage, Failure
 from .line import given_line, notices_of, with_flags
-from .listening import check_access_log, checked_keys, listen, with_keys_apart
+from .listening import check_files, checked_keys, listen, with_keys_apart
 from .on_ray import ray_for
 from .supervisor import supervise
 from .tables import say
@@ -82,7 +82,7 @@ def _check_this_machine(config: Config, args: argparse.Namespace) -> None:
         if spec.loads_weights and found.problem:
             raise Failure(found.problem)
     if not args.no_gateways:
-        check_access_log(config.gateway)
+        check_files(config.gateway)
         listen(config.gateway.host, config.gateway.port).close()
 
 

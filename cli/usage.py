@@ -3,24 +3,24 @@
 import argparse
 import asyncio
 import contextlib
-import json
 import os
 import sys
-from datetime import date
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ..engine.config.config_file import load_store
 from ..engine.node.paths import state_folder
+from ..gateway.store import report
 from ..gateway.store.backend import Backend, StoreError
 from ..gateway.store.files import FIRST_FILE, file_of, owners
 from ..gateway.store.store import open_store
-from ..gateway.store.usage import shown
+from ..gateway.store.usage import Usage
 from ..routing.protocol.store_address import NO_STORE
-from .failure import Failure
+from .failure import BadUsage, Failure
 from .tables import print_table
 
-_COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "estimated_requests")
 _NO_FILE = (
     "No usage is recorded here: there is no {}. Usage is kept once the file has `tenants`. "
     "If it has a `store`, name the file with -c. If not, run this where the gateway runs, "
@@ -29,18 +29,27 @@ _NO_FILE = (
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        by = report.USUAL_GROUPS if args.by is None else report.parse_groups(args.by)
+        month = "" if args.month is None else report.parse_month(args.month)
+    except ValueError as error:
+        raise BadUsage(f"For --by or --month, {error}.") from None
     url, file = load_store(args.config) if args.config else None, _file(args.config)
     if url == NO_STORE:
         raise Failure(f"{args.config} has `store: none`, so no usage is kept.")
     if url or _exists(file):
-        rows = asyncio.run(_read(open_store(url, file), args.since))
-        hint = "" if rows else f"No usage is recorded{f' since {args.since}' * bool(args.since)}."
+        days = asyncio.run(_read(open_store(url, file), str(args.since or ""), month))
+        span = f" since {args.since}" * bool(args.since) + f" in {month}" * bool(month)
+        hint = "" if days else f"No usage is recorded{span}."
     else:
-        rows, hint = [], _NO_FILE.format(file)
+        days, hint = {}, _NO_FILE.format(file)
+    rows = report.grouped(days, by)
     if args.json:
-        print(json.dumps({"usage": rows}, indent=2))
+        print(msgspec.json.format(report.as_json({"usage": rows})).decode())
+    elif args.csv:
+        sys.stdout.write(report.as_csv(rows, by))
     elif rows:
-        _print(rows)
+        _print(rows, report.grouped(days, ())[0], by)
     if hint:
         print(hint, file=sys.stderr)
 
@@ -62,29 +71,26 @@ def _exists(file: Path) -> bool:
         raise Failure(f"{problem}. Run this as the user that runs the gateway.") from None
 
 
-async def _read(store: Backend, since: date | None) -> list[dict[str, Any]]:
-    rows = []
+async def _read(store: Backend, since: str, month: str) -> dict[str, list[Usage]]:
     try:
         async with contextlib.aclosing(store):
-            for day in sorted(day for day in await store.days() if day >= str(since or "")):
-                for one in sorted(await store.read_usage(day), key=lambda u: (u.tenant, u.model)):
-                    rows.append({"day": day} | shown(one))
+            days = [day for day in await store.days() if day >= since and day.startswith(month)]
+            return {day: await store.read_usage(day) for day in days}
     except StoreError as error:
         raise Failure(f"The store {store.name} cannot be used: {error}.") from None
-    return rows
 
 
-def _print(rows: list[dict[str, Any]]) -> None:
-    has_audio = any("audio_seconds" in row for row in rows)
-    counts = [*_COUNTS, *["audio_seconds"] * has_audio]
+def _print(rows: list[report.Row], total: report.Row, by: Sequence[str]) -> None:
+    counts = [name for name in report.SHOWN_COUNTS if name != "audio_seconds" or name in total]
+    has_cost = total["cost"] is not None
     lines = [
-        [row["day"], _printable(row["tenant"]), _printable(row["model"])]
+        [_printable(row.get(name, "")) for name in by]
         + [f"{row.get(name, 0):,}" for name in counts]
-        for row in rows
+        + [report.cost_text(row["cost"])] * has_cost
+        for row in (*rows, total | {by[0]: "total"})
     ]
-    sums = [f"{sum(row.get(name, 0) for row in rows):,}" for name in counts]
-    headings = "DAY TENANT MODEL REQUESTS PROMPT CACHED COMPLETION ESTIMATED".split()
-    print_table([*headings, *["AUDIO_SECONDS"] * has_audio], [*lines, ["total", "", "", *sums]])
+    headings = [name.removesuffix("_tokens").removesuffix("_requests") for name in (*by, *counts)]
+    print_table([name.upper() for name in (*headings, *["cost"] * has_cost)], lines)
 
 
 def _printable(name: str) -> str:

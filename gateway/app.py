@@ -40,6 +40,7 @@ from .server.buffers import Buffers
 from .server.clients import Clients
 from .server.connection import ClientConnection, Written
 from .server.foreign import check_not_foreign
+from .server.tls import Certificate
 from .store.ledger import Ledger
 from .store.store import Store
 from .stream.writer import Writer
@@ -66,27 +67,35 @@ class Gateway:
         self.router = router = Router(outbox := Outbox())
         self.catalog = catalog = Catalog(router, outbox, upstream_key, self._on_catalog_change)
         self.queues = queues = Queues(catalog, router, outbox)
-        self.quotas = quotas = Quotas(outbox)
         self.store = store = Store(state_folder)
-        self.ledger = Ledger(store, quotas.hear_day)
+        self.ledger = Ledger(store)
+        self.quotas = quotas = Quotas(outbox, self.ledger.spending)
+        self.certificate, self._session = Certificate(), session
         self.peers = Peers(router, outbox, catalog, queues, quotas, self.ledger, keys, session)
         self.metrics = Metrics(catalog, queues, self.buffers, self.peers)
         self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
-        self.metrics.registry.register(UsageCounter(store, self.ledger))
+        self.metrics.registry.register(UsageCounter(store, self.ledger, quotas))
         self.adapters = adapters = Adapters(catalog)
         self.metrics.registry.register(counts := AdapterCounts(catalog, adapters))
         self.overview = Overview(
             catalog,
             queues,
             keys,
-            self.access_log,
+            (self.access_log, self.ledger, quotas, keys.sign_in, self.certificate, catalog),
             self.ledger,
             session,
             {"routes": self.metrics.routes.status, "adapters": counts.status},
         )
         self.own_routes = OwnRoutes(
-            keys, catalog, self.peers, self.metrics, self.overview, store, adapters
+            keys,
+            catalog,
+            self.peers,
+            self.metrics,
+            self.overview,
+            store,
+            adapters,
+            self.certificate,
         )
         admission, decider = (
             Admission(catalog, queues, router, seed),
@@ -123,6 +132,8 @@ class Gateway:
         table = replace(table, tenants=self.keys.set_tenants(table.tenants))
         if table.tenants != self.catalog.table.tenants:
             self.quotas.set_tenants(table.tenants)
+        self.keys.sign_in.follow(table.oidc, table.tenants, self._session)
+        self.certificate.use(table.gateway.tls)
         self.keys.staleness.note("file", table.file_note if table.tenants else "")
         self.catalog.apply(table)
         self.pipeline.reader.splits = any(len(route.sides) > 1 for route in table.routes)
@@ -137,6 +148,7 @@ class Gateway:
 
     def close(self) -> None:
         self._watchers.keep(())
+        self.keys.sign_in.close()
         self.adapters.follow(Table())
         self.pipeline.reader.close()
         self.access_log.open(None)
@@ -151,6 +163,10 @@ class Gateway:
         id = headers.request_id(http)
         try:
             client.begin_request(http, settings.limits)
+            if settings.tls and not http.secure and path not in ANY_HOST:
+                raise Refusal(
+                    400, "https_required", "This gateway uses TLS. Write https:// in its URL."
+                )
             if not self.keys.required and path not in ANY_HOST:
                 check_not_foreign(http, settings)
             if route:

@@ -59,6 +59,10 @@ def unavailable(code: str, message: str) -> Refusal:
     return Refusal(503, code, message, headers={"Retry-After": "1"})
 
 
+def wrong_key(problem: str, challenge: str = "Bearer") -> Refusal:
+    return Refusal(401, "invalid_api_key", f"{problem}.", headers={"WWW-Authenticate": challenge})
+
+
 def not_supported(what: str, instead: str, param: str | None = None) -> Refusal:
     return Refusal(400, "not_supported", f"{what} not supported. {instead}", param=param)
 

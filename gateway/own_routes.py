@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from . import response_routes
+from . import response_routes, usage_route
 from .cluster.adapters import Adapters
 from .cluster.cards import for_anthropic
 from .cluster.catalog import Catalog
@@ -15,6 +15,7 @@ from .errors import Refusal, check_method, json_response, not_supported
 from .observe.metrics import Metrics
 from .observe.overview import METRICS, PAGE_PATHS, Overview
 from .routes import FORWARDED
+from .server.tls import Certificate
 from .store.store import Store
 from .tenants.authenticate import authenticate, authenticate_browser, check_admin, check_scraper
 from .tenants.keys import Keys
@@ -35,16 +36,19 @@ class OwnRoutes:
         overview: Overview,
         store: Store,
         adapters: Adapters,
+        certificate: Certificate,
     ) -> None:
         self.draining = False
         self.probed_at = float("-inf")  # when it was last asked whether it is ready
         self._keys, self._catalog, self._peers = keys, catalog, peers
         self._metrics, self._overview = metrics, overview
         self._store, self._adapters = store, adapters
+        self._usage, self._certificate = usage_route.UsageRoute(store), certificate
 
     @property
     def ready(self) -> bool:
-        return self._catalog.ready and not (self.draining or self._store.is_starting)
+        is_held_up = self.draining or self._store.is_starting or self._certificate.is_missing
+        return self._catalog.ready and not is_held_up
 
     async def answer(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
@@ -58,15 +62,17 @@ class OwnRoutes:
             # HAProxy's default check is an OPTIONS request.
             check_method(request, "GET", "HEAD", "OPTIONS")
             if path == "/metrics":
-                check_scraper(self._keys, request)
+                await check_scraper(self._keys, request)
                 page = await self._metrics.page()
                 return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
             return self._probe(path)
         if path in PAGE_PATHS:
-            check_admin(authenticate_browser(self._keys, request))
+            check_admin((await authenticate_browser(self._keys, request)).tenant)
             check_method(request, "GET", "HEAD")
             return await self._overview.page(path)
-        tenant = authenticate(self._keys, request)
+        tenant = (await authenticate(self._keys, request)).tenant
+        if path == usage_route.PATH:
+            return await self._usage.answer(request, tenant.name)
         if path.startswith(METRICS):
             check_admin(tenant)
             check_method(request, "GET", "HEAD")
@@ -113,6 +119,8 @@ class OwnRoutes:
             why = "The gateway is shutting down."
         elif not self._catalog.has_table:
             why = "The gateway has not heard from its controller yet."
+        elif self._certificate.is_missing:
+            why = "The gateway cannot load its certificate. Its log says why."
         elif self._store.is_starting:
             why = "The gateway is reading today's usage from the store."
         else:

@@ -53,6 +53,7 @@ async def serving(
                 clock.keep_time,
                 follow_table,
                 keys.follow_file,
+                gateway.certificate.follow_files,
                 gateway.peers.keep_alive,
                 gateway.metrics.measure_lag,
                 gateway.ledger.keep_in_step,
@@ -64,7 +65,7 @@ async def serving(
             ]
         )
         make = functools.partial(ClientConnection, http, gateway.clients, gateway.count_refusal)
-        server = Listener(listener, gateway.clients, make)
+        server = Listener(listener, gateway.clients, make, gateway.certificate)
         try:
             yield gateway, functools.partial(_drain, gateway, server)
         finally:

@@ -4,7 +4,9 @@ A minute's limit is a token bucket: it holds one minute's worth, and refills eve
 keeps the whole bucket, and takes from it what it lets in and what its peers say that they have.
 """
 
+import functools
 import math
+import time
 from typing import Literal, NamedTuple
 
 from .protocol.peer_messages import Spent
@@ -15,14 +17,23 @@ _ASSUMED_REPLY_TOKENS = 256.0
 _BUSY_SECONDS = 1.0  # nobody knows when a running request will end
 
 LimitName = Literal[
-    "requests_per_minute", "tokens_per_minute", "tokens_per_day", "concurrent_requests"
+    "requests_per_minute",
+    "tokens_per_minute",
+    "tokens_per_day",
+    "concurrent_requests",
+    "cost_per_month",
 ]
 
 
 class Denial(NamedTuple):
     limit: LimitName
     seconds: float  # until it would be let in
-    is_final: bool = False  # Nothing but the day's end will change it.
+    is_final: bool = False  # Nothing but the end of the day or the month will change it.
+
+
+@functools.lru_cache(8)
+def month_of(day: int) -> tuple[int, int]:
+    return time.gmtime(day * DAY_SECONDS)[:2]
 
 
 class Account:
@@ -36,7 +47,9 @@ class Account:
         self.day = self.today = 0  # the UTC day's number, and its tokens
         self.running = self.reserved = 0  # Here: requests, and the tokens that they may take.
         self.usual_reply = _ASSUMED_REPLY_TOKENS
-        self._at_peers: dict[str, tuple[int, int]] = {}  # The same two.
+        self.cost = self.reserved_cost = 0.0  # In the month, and of its requests here.
+        self._at_peers: dict[str, Spent] = {}
+        self._cost_at_peers = 0.0
         self._running_at_peers = self._reserved_at_peers = 0
         self._now = self._date = self._day_ends = 0.0
 
@@ -54,16 +67,25 @@ class Account:
         )
         self.tokens = left if (left := self.tokens - seconds * self._tokens_rate) > 0.0 else 0.0
         if date >= self._day_ends:
-            self.day, self.today = int(date // DAY_SECONDS), 0
+            day = int(date // DAY_SECONDS)
+            self.cost *= month_of(day) == month_of(self.day)
+            self.day, self.today = day, 0
             self._day_ends = (self.day + 1.0) * DAY_SECONDS
 
     @property
     def seconds_left_today(self) -> float:
         return self._day_ends - self._date
 
+    @property
+    def seconds_left_this_month(self) -> float:
+        days = next(n for n in range(32) if month_of(self.day + n + 1) != month_of(self.day))
+        return self.seconds_left_today + days * DAY_SECONDS
+
     def denial(self, tokens: int) -> Denial | None:
         """For a request with so many tokens of prompt. Of two limits, it names the longer wait."""
         limits, found = self.limits, None
+        if limits.cost_per_month and self.cost >= limits.cost_per_month:
+            return Denial("cost_per_month", self.seconds_left_this_month, is_final=True)
         if limits.tokens_per_day and self.today >= limits.tokens_per_day:
             return Denial("tokens_per_day", self.seconds_left_today, is_final=True)
         if (limit := limits.requests_per_minute) and (over := self.requests + 1 - limit) > 0:
@@ -79,9 +101,11 @@ class Account:
             return Denial("concurrent_requests", _BUSY_SECONDS)
         if not found and self._left_today() <= 0:  # Running requests may yet take less.
             return Denial("tokens_per_day", _BUSY_SECONDS)
+        if not found and self._left_of_budget() <= 0:
+            return Denial("cost_per_month", _BUSY_SECONDS)
         return found
 
-    def room(self, tokens: int, reply: int = 0) -> float:
+    def room(self, tokens: int, reply: int = 0, cost: float = 0) -> float:
         """How many such requests could be let in now."""
         requests, per_minute = self.limits.requests_per_minute, self.limits.tokens_per_minute
         return min(
@@ -89,7 +113,12 @@ class Account:
             (per_minute - self.tokens) / tokens if per_minute else math.inf,
             self._free_places(),
             self._left_today() / (tokens + reply),
+            self._left_of_budget() / cost if cost else math.inf,
         )
+
+    def _left_of_budget(self) -> float:
+        limit = self.limits.cost_per_month or math.inf
+        return limit - self.cost - self.reserved_cost - self._cost_at_peers
 
     def _left_today(self) -> float:
         limit = self.limits.tokens_per_day or math.inf
@@ -99,11 +128,12 @@ class Account:
         limit = self.limits.concurrent_requests or math.inf
         return limit - self.running - self._running_at_peers
 
-    def spend(self, requests: float, tokens: float, today: int) -> None:
+    def spend(self, requests: float, tokens: float, today: int, cost: float = 0) -> None:
         """`tokens` is below 0 where a prompt was smaller than its estimate."""
         self.requests += requests
         self.tokens = total if (total := self.tokens + tokens) > 0.0 else 0.0
         self.today += today
+        self.cost += cost
 
     def total(self) -> Spent:
         """For a peer that has just linked. It may know some of this, or all."""
@@ -116,23 +146,29 @@ class Account:
             self.running,
             self.reserved,
             True,
+            self.cost,
+            self.reserved_cost,
         )
 
     def hear(self, peer: str, spent: Spent) -> None:
         today = spent.today if spent.day == self.day else 0
+        cost = spent.cost if spent.cost and month_of(spent.day) == month_of(self.day) else 0
         if spent.is_total:
             self.requests = max(self.requests, spent.requests)
             self.tokens = max(self.tokens, spent.tokens)
-            self.today = max(self.today, today)
+            self.today, self.cost = max(self.today, today), max(self.cost, cost)
         else:
-            self.spend(spent.requests, spent.tokens, today)
+            self.spend(spent.requests, spent.tokens, today, cost)
         self.forget(peer)
-        self._at_peers[peer] = spent.running, spent.reserved
-        self._running_at_peers += spent.running
-        self._reserved_at_peers += spent.reserved
+        self._at_peers[peer] = spent
+        self._count_running(spent, 1)
 
     def forget(self, peer: str) -> None:
         """Its running requests."""
-        running, reserved = self._at_peers.pop(peer, (0, 0))
-        self._running_at_peers -= running
-        self._reserved_at_peers -= reserved
+        if spent := self._at_peers.pop(peer, None):
+            self._count_running(spent, -1)
+
+    def _count_running(self, spent: Spent, sign: int) -> None:
+        self._running_at_peers += sign * spent.running
+        self._reserved_at_peers += sign * spent.reserved
+        self._cost_at_peers += sign * spent.reserved_cost

@@ -85,4 +85,10 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot use the store, and holds usage in memory. Its status page says why."
+          summary: "{{ $labels.instance }} cannot use the store, and keeps usage until it is back. Its status page says why."
+
+      - alert: WarmgateBudgetNearlyUsed
+        expr: max by (tenant) (warmgate_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has used 80% of its cost_per_month."

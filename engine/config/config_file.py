@@ -10,11 +10,14 @@ from msgspec.structs import replace
 from ...routing.balance.policies import PolicyError, load_policy
 from ...routing.protocol.hosts import is_address
 from ...routing.protocol.store_address import NO_STORE, parse_store
+from ...routing.protocol.table import TlsFiles
 from .engine_args import SIZES, objection
+from .hosted import as_hosted, hosted_problems
 from .names import name_problems
 from .option_files import files_in, find
+from .prices import price_problems
 from .spec import Config, ModelSpec
-from .tenants import settle_tenant, tenant_problems
+from .tenants import settle_tenant, sign_in_problems, tenant_problems
 from .typed_yaml import Document, Where
 from .variables import names_in
 from .vllm_options import option_name
@@ -30,6 +33,7 @@ _HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*", re.ASCII)
 _RUST = "VLLM_USE_RUST_FRONTEND"
 _PREFILL = "prefill_context_parallel_size"
 _KEEP_NO_PREFIX = {"enable_prefix_caching": "false", "runner": "pooling"}
+_LASTING_LIMITS = ("tokens_per_day", "cost_per_month")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
@@ -37,10 +41,15 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     """`runs_here`: this machine is the only node, so `env` takes its variables from us."""
     document = Document(path, Config, os.environ)
     config, folder = document.value, path.absolute().parent
-    if with_models and not config.models:
-        raise document.error(("models",), "list at least one, as `- source: ORG/MODEL`.")
-    if config.models and not with_models:
-        raise document.error(("models",), "`proxy` learns models from its upstreams. Leave it out.")
+    own = [index for index, model in enumerate(config.models) if model.url is None]
+    if with_models and not own:
+        how = "For models with a `url` alone, use `warmgate proxy`." * bool(config.models)
+        raise document.error(
+            ("models",), f"list at least one, as `- source: ORG/MODEL`. {how}".strip()
+        )
+    if own and not with_models:
+        why = "`proxy` learns models from its upstreams. Leave it out, or give it a `url`."
+        raise document.error(("models", own[0]), why)
     folders = [folder, Path.cwd()]
     models = tuple(settle(_bind(model, document.variables), folders) for model in config.models)
     for where, problem in _problems(config, models, document):
@@ -48,14 +57,22 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     tenants = tuple(map(settle_tenant, config.tenants))
     for where, problem in tenant_problems(tenants, models, config.routes, document):
         raise document.error(where, problem)
+    for where, problem in price_problems(config, models):
+        raise document.error(where, problem)
     for index, model in enumerate(models if runs_here else ()):
         for key, problem in model.unset_on(os.environ).items():
             raise document.error(("models", index, "env", key), problem)
     gateway = config.gateway
     if gateway.access_log not in (None, "-"):
         gateway = replace(gateway, access_log=str(folder / str(gateway.access_log)))
+    if tls := gateway.tls:
+        cert, key = (str(folder / os.path.expanduser(name)) for name in (tls.cert, tls.key))
+        gateway = replace(gateway, tls=TlsFiles(cert, key))
     config = replace(config, store=_store_of(config), _variables=tuple(document.variables))
-    return replace(config, models=models, gateway=gateway, tenants=tenants)
+    config = replace(config, _hosted=tuple(as_hosted(one) for one in models if one.url))
+    return replace(
+        config, models=tuple(models[index] for index in own), gateway=gateway, tenants=tenants
+    )
 
 
 def load_store(path: Path) -> str | None:
@@ -77,6 +94,8 @@ def _bind(model: ModelSpec, variables: Mapping[str, str]) -> ModelSpec:
 
 def settle(model: ModelSpec, folders: Sequence[Path]) -> ModelSpec:
     """Engines run elsewhere, so a path is made absolute, from the first folder that has it."""
+    if model.url:
+        return replace(model, name=model.name or model.source)
     executable = model.executable
     if executable and "/" in executable:
         executable = find(executable, folders)
@@ -124,6 +143,7 @@ def _problems(
                 yield ("gateway", key, index), f'{how}. "*.example.com" stands for many names.'
     yield from _policy_problems(("routing", "policy"), config.routing.policy)
     yield from _store_problems(config)
+    yield from sign_in_problems(config)
     yield from name_problems(models, config.routes, document.line)
     for index, model in enumerate(models):
         here = ("models", index)
@@ -132,7 +152,7 @@ def _problems(
             shown = "a source and a name are shown to everyone. Put the URL's secret in `env`."
             yield (*here, "source"), shown
         yield from _policy_problems((*here, "policy"), model.policy)
-        for where, problem in _model_problems(model):
+        for where, problem in (*hosted_problems(model), *_model_problems(model)):
             yield (*here, *where), problem
 
 
@@ -140,7 +160,7 @@ def _store_problems(config: Config) -> Iterator[tuple[Where, str]]:
     if (url := _store_of(config)) == NO_STORE:
         needs = {"responses": config.responses}
         limits = [tenant.limits for tenant in config.tenants if tenant.limits]
-        lasting = {"tokens_per_day": any(one.tokens_per_day for one in limits)}
+        lasting = {key: any(getattr(one, key) for one in limits) for key in _LASTING_LIMITS}
         for name in (name for name, is_set in (needs | lasting).items() if is_set):
             yield ("store",), f"`none` keeps nothing, and `{name}` needs a store. Drop one of them."
         return

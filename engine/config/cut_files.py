@@ -42,6 +42,8 @@ class CutFiles:
         now = _lines(nodes[-1])
         reached = max((at for at, line in enumerate(earlier) if line in now), default=-1)
         for line in earlier[reached + 1 :]:
+            if line[0] == "expires" and ("hash", line[1]) in now:
+                return f"It ends where `expires` of its last key stood, as if cut off. {_CONFIRM}"
             if line[0] in ("models", "limits", "low") and line[:1] not in now:
                 what = "priority" if line == ("low",) else ".".join(line)
                 return f"It ends where `{what}` of its last tenant stood, as if cut off. {_CONFIRM}"
@@ -63,6 +65,17 @@ def _lines(tenant: yaml.MappingNode) -> _Lines:
         if isinstance(value, yaml.MappingNode) and not value.flow_style:
             inner = (one.value.replace("-", "_") for one, its in value.value if its.value != "")
             lines += [(key.value, name) for name in inner]
+        elif key.value == "keys" and isinstance(value, yaml.SequenceNode):
+            lines.append(("keys",))
+            for item in value.value:
+                own = (
+                    {k.value: v.value for k, v in item.value}
+                    if isinstance(item, yaml.MappingNode)
+                    else {}
+                )
+                lines += [
+                    (name, str(own.get("hash"))) for name in ("hash", "expires") if own.get(name)
+                ]
         elif key.value == "priority" and str(value.value).lower() == "low":
             lines.append(("low",))
         elif value.value != "":

@@ -30,8 +30,9 @@ def name_problems(
         if route.name in first_use and first_use[route.name][0] in ("alias", "route"):
             yield where, _used_twice(route.name, "route", *first_use[route.name], line)
         first_use[route.name] = "route", where
-    if not models:
-        targets = [route.name for route in routes if _stands_before_a_model(route)]
+    knows_all = any(model.url is None for model in models)
+    if not knows_all:
+        targets += [route.name for route in routes if _stands_before_a_model(route)]
     route_names = {route.name for route in routes}
     for index, route in enumerate(routes):
         for where, problem in _weight_problems(route):
@@ -39,8 +40,10 @@ def name_problems(
         for where, name in _targets(route):
             if name in route_names and name not in targets:
                 yield ("routes", index, *where), _leads_to_route(route.name, name)
-            elif models and name not in targets and not may_be_subfolder(name, models):
+            elif knows_all and name not in targets and not may_be_subfolder(name, models):
                 yield ("routes", index, *where), _unknown(name, targets)
+        if route.fallback_after_seconds is not None and not route.fallback:
+            yield ("routes", index, "fallback_after_seconds"), "this needs a `fallback`."
         for position, name in enumerate(route.fallback):
             if name in route.fallback[:position] or list(route.weights) == [name]:
                 twice = f"{name} has been tried by then. Name another model, or delete this."

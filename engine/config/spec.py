@@ -9,17 +9,20 @@ import msgspec
 from msgspec import Meta, Struct, field
 from xxhash import xxh3_64_hexdigest
 
+from ...routing.protocol.prices import Price
 from ...routing.protocol.table import (
     DEFAULT_MAX_REQUESTS,
     Count,
     GatewaySettings,
+    HostedModel,
     Port,
     ResponseSettings,
     RouteEntry,
     RoutingSettings,
     Seconds,
+    Table,
 )
-from ...routing.protocol.tenants import Tenant
+from ...routing.protocol.tenants import OidcSettings, Tenant
 from .engine_args import group_flags, parse_flags, parse_number, to_flags
 from .option_files import relocate
 from .variables import expand, masks, names_in, not_set
@@ -66,6 +69,8 @@ class ModelSpec(Struct, frozen=True):
     adapters: dict[str, Text] = field(default_factory=dict)
     adapter_folder: Text | None = None
     host_cache: Text | None = None
+    url: Text | None = None  # Of a server that we do not run. `load_config` sets such models apart.
+    key: str | None = None
     _takes_adapters: bool = False  # its engines are started so that they can load them
     _flags: tuple[str, ...] = ()  # from the command line, as they were typed
     _variables: dict[str, str] = field(default_factory=dict)  # for ${NAME} in `engine_args`
@@ -211,7 +216,30 @@ class Config(Struct, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     store: str | None = None
     responses: ResponseSettings | None = None
+    prices: dict[str, Price] = field(default_factory=dict)
+    oidc: OidcSettings | None = None
+    _hosted: tuple[HostedModel, ...] = ()
     _variables: tuple[str, ...] = ()
+
+    @property
+    def hosted(self) -> tuple[HostedModel, ...]:
+        return self._hosted
+
+    def table(self, file: str, file_note: str) -> Table:
+        """What gateways need of the file, whoever starts the models."""
+        return Table(
+            self.gateway,
+            self.routing,
+            routes=self.routes,
+            tenants=self.tenants,
+            store=self.store,
+            responses=self.responses,
+            file=file,
+            file_note=file_note,
+            hosted=self._hosted,
+            prices=self.prices,
+            oidc=self.oidc,
+        )
 
     @property
     def keeps_data_locally(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ...routing.protocol.hosts import is_private_way
 from ...routing.protocol.secrets import key_hash
 from ...routing.protocol.table import RouteEntry
 from ...routing.protocol.tenants import Tenant, TenantLimits
@@ -20,13 +21,35 @@ _HEX = "[0-9a-f]{64}"
 def settle_tenant(tenant: Tenant) -> Tenant:
     """Some tools print a hash in capitals, and limits with no value are no limits."""
     limits = None if tenant.limits == TenantLimits() else tenant.limits
-    return replace(tenant, keys=tuple(key.strip().lower() for key in tenant.keys), limits=limits)
+    keys = (
+        key.strip().lower() if isinstance(key, str) else replace(key, hash=key.hash.strip().lower())
+        for key in tenant.keys
+    )
+    return replace(tenant, keys=tuple(keys), limits=limits)
+
+
+def sign_in_problems(config: Config) -> Iterator[tuple[Where, str]]:
+    having = [index for index, tenant in enumerate(config.tenants) if tenant.groups]
+    if having and not config.oidc:
+        yield ("tenants", having[0], "groups"), "this needs the section `oidc`, with the issuer."
+    if config.oidc and not config.tenants:
+        yield ("oidc",), "a token belongs to a tenant. List `tenants`, with their `groups`."
+    try:
+        is_safe = not config.oidc or is_private_way(config.oidc.issuer)
+    except ValueError:
+        is_safe = False
+    if not is_safe:
+        yield ("oidc", "issuer"), "write the issuer's https:// URL, as its tokens have it in `iss`."
 
 
 def _known_names(models: Sequence[ModelSpec], routes: Sequence[RouteEntry]) -> set[str]:
     """All that clients can ask for. Empty where only the engines know that."""
     names = {name for name, _, _ in model_names(models)}
-    return names | {route.name for route in routes} if names else set()
+    return (
+        names | {route.name for route in routes}
+        if any(model.url is None for model in models)
+        else set()
+    )
 
 
 def tenant_problems(
@@ -45,10 +68,19 @@ def tenant_problems(
         if line := name_lines.get(tenant.name):
             yield at_name, f"this name is repeated from line {line}. Give each tenant its own."
         name_lines[tenant.name] = document.line(at_name)
-        for position, key in enumerate(tenant.keys):
+        if not (tenant.groups or document.has(("tenants", index, "keys"))):
+            yield ("tenants", index), "`keys` is missing. `warmgate key` makes one."
+        for position, full in enumerate(keys := tenant.full_keys):
+            key = full.hash
             at_key: Where = ("tenants", index, "keys", position)
             if problem := _key_problem(key):
                 yield at_key, problem
+            if full.name and any(full.name == other.name for other in keys[:position]):
+                yield at_key, "another key of this tenant has this name. Give each its own."
+            if len(full.name) > _LONGEST_NAME:
+                yield at_key, f"write a name of at most {_LONGEST_NAME} characters."
+            if full.expires is None and document.has((*at_key, "expires")):
+                yield (*at_key, "expires"), "write its last day as YYYY-MM-DD, or delete this."
             if line := key_lines.get(key):
                 yield at_key, f"this key is repeated from line {line}. A key has one tenant."
             key_lines[key] = document.line(at_key)

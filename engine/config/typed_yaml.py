@@ -31,6 +31,7 @@ _KINDS: dict[type, str] = {
     types.IntType: "a whole number",
     types.FloatType: "a number",
     types.StrType: "some text",
+    types.DateType: "a day, as YYYY-MM-DD",
     types.BoolType: "true or false",
 }
 
@@ -121,7 +122,9 @@ class Document(Generic[T]):
                 return _construct(node)
             value = _option_value(text, in_options, template, is_bare)
             return template if isinstance(value, str | None) else value  # see `ModelSpec.flags`
-        if any(isinstance(kind, types.StrType | types.LiteralType) for kind in kinds):
+        if any(
+            isinstance(kind, types.StrType | types.LiteralType | types.DateType) for kind in kinds
+        ):
             if is_bare and re.fullmatch(r"\S+,", template):
                 raise scalars.Unclear("the comma would become part of the text. Delete it.")
             words = (

@@ -1,6 +1,7 @@
 """Compares the file with what runs, acts on the difference, and tells the gateways."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from ...routing.protocol.hosts import is_loopback
 from ...routing.protocol.secrets import CLUSTER_TOKEN_VARIABLE
 from ...routing.protocol.store_address import NEEDS_STORE
 from ...routing.protocol.table import ReplicaEntry, Table
+from ...routing.protocol.tenants import expiry_warnings
 from ..config.file_watch import FileWatch
 from ..config.spec import Config, ModelSpec
 from ..node.machine import http_url
@@ -85,6 +87,7 @@ class Controller:
         own = self._ray_problem, self.file.note, moved * (self.config != self.file.config)
         notes = *own, *self._problems_of_sleepers(), *self.nodes.warnings()
         notes += (*self._files.warnings(self._specs()), *self._of_engines())
+        notes += tuple(expiry_warnings(self.config.tenants, time.time()))
         return [*filter(None, notes), *self.gateways.warnings()]
 
     async def run(self, on_reload: Callable[[], None] = lambda: None) -> None:
@@ -279,19 +282,9 @@ class Controller:
             models.append(model.entry(self.gateways, self._files.max_length(model.target)))
             replicas += [e for r in own if r.state in IN_THE_TABLE for e in _entries(r, spec)]
         urls = {link.peer_url(self.ray.address) for link in self.gateways.links.values()}
-        config, peers = self.config, tuple(sorted(urls))
-        return Table(
-            config.gateway,
-            config.routing,
-            tuple(models),
-            tuple(replicas),
-            peers,
-            routes=config.routes,
-            tenants=config.tenants,
-            store=config.store,
-            responses=config.responses,
-            file=self.file.name,
-            file_note=self.file.note,
+        table = self.config.table(self.file.name, self.file.note)
+        return replace(
+            table, models=tuple(models), replicas=tuple(replicas), peers=tuple(sorted(urls))
         )
 
 

@@ -46,11 +46,19 @@ def status(controller: Controller) -> Status:
             links.remove(link)
         nodes.append(_node(controller, node, link))
     for link in links:
-        nodes.append(NodeStatus(link.remote, link.url(own), link.report.ready, "", link.remote))
+        nodes.append(
+            NodeStatus(link.remote, _url(controller, link), link.report.ready, "", link.remote)
+        )
     replicas = [_replica(controller, replica) for replica in controller.reconciler.replicas]
     models = [_model(controller, model) for model in controller.models.values()]
+    models += [ModelStatus(one.name, "hosted", "", 0, 0) for one in controller.config.hosted]
     figures = total([replica.figures for replica in replicas])
     return Status(nodes, replicas, controller.warnings(), models, figures)
+
+
+def _url(controller: Controller, link: GatewayLink) -> str:
+    url = link.url(controller.ray.address)
+    return url.replace("http:", "https:", 1) if controller.config.gateway.tls else url
 
 
 def _is_on(link: GatewayLink, node: LiveNode, own_address: str) -> bool:
@@ -72,7 +80,7 @@ def _why_no_gateway(controller: Controller, node: LiveNode) -> str:
 def _node(controller: Controller, node: LiveNode, link: GatewayLink | None) -> NodeStatus:
     return NodeStatus(
         name=node.name,
-        gateway=link.url(controller.ray.address) if link else None,
+        gateway=_url(controller, link) if link else None,
         ready=bool(link and link.report.ready),
         reason=str(node.problem or ("" if link else _why_no_gateway(controller, node))),
         address=node.info.address,

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from urllib.parse import quote
 
 from ...routing import outliers
 from ...routing.balance.adapter_cost import AdapterCost
@@ -15,11 +16,13 @@ from ...routing.balance.router import Router
 from ...routing.cache.prompt import Prompt
 from ...routing.health import PeerSawStall, State, Use
 from ...routing.protocol.peer_messages import Stalled
-from ...routing.protocol.table import ModelEntry, ReplicaEntry, RouteEntry, Table
+from ...routing.protocol.prices import Rates, rates_of
+from ...routing.protocol.table import HostedModel, ModelEntry, ReplicaEntry, RouteEntry, Table
 from ...routing.protocol.tenants import Tenant
 from .. import clock
 from ..errors import Refusal, unavailable
 from ..upstream.endpoint import Endpoint, ModelCard
+from ..upstream.provider import Provider
 from . import cards
 from .model import Model
 from .outbox import Outbox
@@ -54,26 +57,44 @@ class Catalog:
         self._scales: dict[str, TokenScale] = {}
         self._subfolders: dict[tuple[str, str], list[str]] = {}  # by model and folder
         self._last_cards: dict[tuple[str, str, int | None], ModelCard] = {}
+        self._rates: dict[str, Rates] = {}
+        self._hosted: dict[str, HostedModel] = {}  # By name and by alias.
         self._created = int(time.time())
 
     @property
     def ready(self) -> bool:
         return any(model.serving or model.holds for model in self.models.values())
 
+    @property
+    def warnings(self) -> list[str]:
+        providers = (one.provider for one in self.endpoints.values() if one.provider)
+        return [one.problem for one in providers if one.problem]
+
     def apply(self, table: Table) -> None:
         self.table, self.has_table = table, True
-        self.aliases = {alias: entry.name for entry in table.models for alias in entry.aliases}
+        named: list[ModelEntry | HostedModel] = [*table.models, *table.hosted]
+        self.aliases = {alias: entry.name for entry in named for alias in entry.aliases}
         self.routes = {route.name: route for route in table.routes}
+        self._rates = {name: rates_of(price) for name, price in table.prices.items()}
+        # Several models may be at one provider.
+        hosted = {f"{one.url}#{quote(one.name)}": one for one in table.hosted}
+        self._hosted = {name: one for one in table.hosted for name in (one.name, *one.aliases)}
         wanted = {entry.url: entry for entry in table.replicas}
+        wanted |= {
+            url: ReplicaEntry(one.name, url, one.max_requests) for url, one in hosted.items()
+        }
         for url, endpoint in list(self.endpoints.items()):
             # An address that has passed to another name must not get the earlier one's key.
-            entry = wanted.get(url)
-            if not entry or (entry.id, entry.host) != (endpoint.entry.id, endpoint.entry.host):
+            entry, before = wanted.get(url), endpoint.provider and endpoint.provider.model
+            is_same = entry and (entry.id, entry.host) == (endpoint.entry.id, endpoint.entry.host)
+            if not is_same or before != hosted.get(url):
                 del self.endpoints[url], self._router.replicas[url]
                 endpoint.is_listed = False
         for url, entry in wanted.items():
             if url not in self.endpoints:
-                self.endpoints[url] = Endpoint(entry, self._key_for(entry), self._on_health)
+                provider = Provider(hosted[url]) if url in hosted else None
+                key = provider.model.key if provider else self._key_for(entry)
+                self.endpoints[url] = Endpoint(entry, key, self._on_health, provider)
                 self._router.replicas[url] = self.endpoints[url].replica
             self.endpoints[url].follow(entry)
         self._rebuild()
@@ -152,7 +173,19 @@ class Catalog:
         """In the file's order, since clients take the first for their default."""
         in_file = [entry.name for entry in self.table.models]
         every = dict.fromkeys([*in_file, *self.models, *self.aliases, *self.routes])
-        return list(filter(tenant.may_use, every))
+        return [name for name in every if self._may_ask_for(tenant, name)]
+
+    def may_send(self, tenant: Tenant, name: str) -> bool:
+        """With tenants, a prompt leaves the cluster only for one that names that model."""
+        hosted = self._hosted.get(name)
+        return not (hosted and self.table.tenants) or tenant.names((hosted.name, *hosted.aliases))
+
+    def _may_ask_for(self, tenant: Tenant, name: str) -> bool:
+        if not (self._hosted and tenant.may_use(name)):
+            return tenant.may_use(name)
+        route = self.routes.get(name)
+        targets = (*route.sides, *route.fallback) if route else (name,)
+        return any(self.may_send(tenant, one) for one in targets)
 
     def card(self, name: str) -> ModelCard:
         if not (route := self.routes.get(name)):
@@ -166,7 +199,7 @@ class Catalog:
 
         To a tenant, a name that it may not use is just like one that does not exist.
         """
-        if name is not None and self.has(name) and tenant.may_use(name):
+        if name is not None and self.has(name) and self._may_ask_for(tenant, name):
             return name
         if not self.models:
             problems = [f"{e.entry.id} {e.problem}" for e in self.endpoints.values()]
@@ -201,6 +234,8 @@ class Catalog:
                 str(longest),
             )
             for card in endpoint.cards:
+                if card["id"] in self._hosted and not endpoint.provider:
+                    continue  # The file's meaning of a name holds.
                 if card["id"] not in models:
                     models[card["id"]] = self._model(card, base)
                 models[card["id"]].add(endpoint)
@@ -233,6 +268,8 @@ class Catalog:
                 model.card["max_model_len"] = models[model.base].max_length
         self.models = models
         self._add_live_adapters()
+        for model in self.models.values():
+            model.rates = self._rates.get(model.name) or self._rates.get(model.base)
         self._mark_left_out()
         self.changed.set()
         self._on_change()

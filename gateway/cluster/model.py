@@ -7,9 +7,11 @@ from urllib.parse import quote
 from ...routing.balance.policy import Policy
 from ...routing.balance.replica import Replica
 from ...routing.health import State, Use
+from ...routing.protocol.prices import Rates
 from ..errors import Refusal, unavailable
 from ..upstream.endpoint import Endpoint, ModelCard
 from ..upstream.kinds import kind_of
+from ..upstream.provider import Provider
 from . import cards
 
 
@@ -32,6 +34,8 @@ class Model:
         self.is_mixed = False  # its replicas are not all of one variant
         self.is_well = False  # some replica is in rotation, or merely busy
         self.is_guarded = False  # as `ModelEntry` says
+        self.provider: Provider | None = None  # Of a model that we do not run.
+        self.rates: Rates | None = None
         self.holds = False  # while nothing serves it, requests wait
         self.is_expected = False  # so they do, or the next table may yet say so
 
@@ -43,8 +47,11 @@ class Model:
     def max_length(self) -> int | None:
         return cards.max_length(self.card)
 
+    def can_take(self, path: str) -> bool:
+        return bool(self.serving) and not (self.provider and self.provider.refusal(path))
+
     def add(self, endpoint: Endpoint) -> None:
-        use, replica = endpoint.use, endpoint.replica
+        use, replica, self.provider = endpoint.use, endpoint.replica, endpoint.provider
         if use is Use.ANY:
             self.serving.append(replica)
             self.is_well = True

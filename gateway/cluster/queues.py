@@ -19,6 +19,7 @@ from .catalog import Catalog
 from .model import Model
 from .outbox import Outbox
 
+_RECHECK_SECONDS = 0.25
 _OVER_LIMIT = {
     Reason.QUEUE_REQUESTS: "Every replica of {} is full, and so is its queue",
     Reason.QUEUE_SECONDS: "Every replica of {} is full, and the wait for room is too long",
@@ -34,6 +35,7 @@ class Ticket(scheduled.Ticket, frozen=True, kw_only=True):
     full: tuple[Replica, ...] = ()  # These have told it that they are full.
     weights: str | None = None  # Of the replica that wrote the part which the client has.
     fallbacks: tuple[str, ...] = ()  # These models can take it over, until the answer begins.
+    patience: float | None = None  # For so long after `since`, it waits for its own model first.
 
 
 class Queues:
@@ -53,11 +55,20 @@ class Queues:
         self._serve()
         return one
 
-    async def wait(self, one: Waiting) -> None:
-        """Returns when it has a lease, or has been refused."""
+    async def wait(self, one: Waiting, ticket: Ticket, path: str) -> None:
+        """Returns when it has a lease, has been refused, or does better at a fallback."""
         try:
-            if one in self._turns:
-                await self._turns[one]
+            turn = self._turns.get(one)
+            if turn and ticket.patience is not None:
+                await asyncio.wait(
+                    [turn], timeout=ticket.since + ticket.patience - time.monotonic()
+                )
+                while not turn.done():
+                    if any(self._catalog.model(name).can_take(path) for name in ticket.fallbacks):
+                        return
+                    await asyncio.wait([turn], timeout=_RECHECK_SECONDS)
+            elif turn:
+                await turn
         finally:
             if self._turns.pop(one, None):
                 self.scheduler.cancel(one)
@@ -125,7 +136,8 @@ class Queues:
 
     def _holds(self, ticket: Ticket) -> bool:
         model = self._catalog.models.get(ticket.model.name)
-        if ticket.fallbacks and self._catalog.can_take_over(ticket.fallbacks, well=False):
+        is_impatient = ticket.fallbacks and ticket.patience is None
+        if is_impatient and self._catalog.can_take_over(ticket.fallbacks, well=False):
             return False
         # A last replica that is cut off may still be in rotation when it has failed a request.
         return bool(model and model.is_expected and set(model.serving).issubset(ticket.tried))

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from ...routing.protocol.prices import UNITS
 from ..dialects.chat import Tokens
 from .record import Record
 
@@ -38,6 +39,8 @@ class AccessLog(QueueListener):
             "client": client,
             "route": record.path,
             "tenant": record.tenant_name or None,
+            "key": record.key or None,
+            "subject": record.subject[:200].encode(errors="replace").decode() or None,
             "model": record.model or None,
             "model_route": record.model_route or None,
             "fell_back_from": [model for model, _ in record.passed_over],
@@ -50,6 +53,7 @@ class AccessLog(QueueListener):
             "cached_tokens": tokens.cached,
             "completion_tokens": tokens.completion,
             "audio_seconds": record.audio_seconds if record.tokens else 0,
+            "cost": None if record.cost is None else record.cost / UNITS,
             "tokens_estimated": record.is_estimate,
             "retries": record.retries,
             "queue_seconds": round(record.queued, 6),

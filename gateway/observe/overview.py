@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -12,14 +12,14 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ...routing.protocol.status import ModelStatus, ReplicaStatus, Status, total
+from ...routing.protocol.tenants import expiry_warnings
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Queues
 from ..errors import Refusal, json_response
 from ..store.ledger import Ledger
-from ..store.usage import shown
+from ..store.report import USUAL_GROUPS, as_json, grouped
 from ..tenants.keys import Keys
 from ..upstream.endpoint import Endpoint
-from .access_log import AccessLog
 from .page import status_page
 
 PAGE_PATHS = ("/status", "/status.json")
@@ -31,13 +31,18 @@ _CACHE_SECONDS = 0.9
 _TIMEOUT_SECONDS = 3.0
 
 
+class Warns(Protocol):
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+
 class Overview:
     def __init__(
         self,
         catalog: Catalog,
         queues: Queues,
         keys: Keys,
-        access_log: AccessLog,
+        parts: Sequence[Warns],
         ledger: Ledger,
         session: aiohttp.ClientSession,
         sections: Mapping[str, Callable[[], Sequence[object]]],
@@ -45,7 +50,7 @@ class Overview:
         """`sections` are the parts of the status that only a gateway knows."""
         self.controller: str | None = None  # its URL
         self._catalog, self._queues, self._keys = catalog, queues, keys
-        self._access_log, self._ledger = access_log, ledger
+        self._parts, self._ledger = parts, ledger
         self._session, self._sections = session, sections
         self._pages: dict[str, tuple[float, asyncio.Task[bytes | None]]] = {}
 
@@ -53,7 +58,7 @@ class Overview:
     def warnings(self) -> tuple[str, ...]:
         """For the controller, which knows of its file and of itself."""
         own = (self._keys.staleness.notes.get(cause) for cause in ("key_file", "two_homes"))
-        return (*filter(None, own), *self._access_log.warnings, *self._ledger.warnings)
+        return (*filter(None, own), *(text for part in self._parts for text in part.warnings))
 
     async def page(self, path: str) -> web.Response:
         headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -67,13 +72,15 @@ class Overview:
         }
         day, totals = self._ledger.today
         if day:
-            own["usage"] = {"day": day, "totals": list(map(shown, totals))}
+            own["usage"] = {"day": day, "totals": grouped({day: totals}, USUAL_GROUPS[1:])}
         if own:
-            body = msgspec.json.encode(msgspec.json.decode(body) | own)
+            body = as_json(msgspec.json.decode(body) | own)
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     async def metrics(self, request: web.BaseRequest, path: str) -> web.Response:
-        endpoints = {_ENGINES + e.entry.id: e for e in self._catalog.endpoints.values()}
+        endpoints = {
+            _ENGINES + e.entry.id: e for e in self._catalog.endpoints.values() if not e.provider
+        }
         if path == "/metrics/targets":
             return json_response(self._targets(request.host, endpoints))
         if path == _CONTROLLER and self.controller:
@@ -135,6 +142,7 @@ class Overview:
             models.append(ModelStatus(name, state, "", counts[name], *queue))
         away = "The controller does not answer. This is what one gateway and its peers know."
         notes = catalog.table.file_note, *self._keys.staleness.notes.values(), *self.warnings
+        notes += tuple(expiry_warnings(catalog.table.tenants, time.time()))
         figures = total([replica.figures for replica in replicas])
         return Status(
             [],

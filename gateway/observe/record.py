@@ -17,6 +17,9 @@ class Record(Struct, kw_only=True, eq=False):
     prefilled_at: str = ""  # A replica that was asked only for the prefill.
     waited_for: str = ""
     tenant_name: str = ""  # empty without tenants, and without a valid key
+    key: str = ""  # Its name.
+    subject: str = ""  # Of its token.
+    cost: int | None = None
     model_route: str = ""  # the route of the file that led to `model`
     passed_over: tuple[tuple[str, Fallback], ...] = ()  # the models before it
     outcome: str = "abandoned"

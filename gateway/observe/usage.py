@@ -7,13 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ..store.ledger import Ledger
 from ..store.store import Store
+from ..tenants.quotas import Quotas
 
 _SLICE_ROWS = 300
 
 
 class UsageCounter:
-    def __init__(self, store: Store, ledger: Ledger) -> None:
-        self._store, self._ledger = store, ledger
+    def __init__(self, store: Store, ledger: Ledger, quotas: Quotas) -> None:
+        self._store, self._ledger, self._quotas = store, ledger, quotas
 
     def collect(self) -> Iterator[prometheus.Metric]:
         text = "Tokens of requests that ended. Those that were cached are part of the prompt's."
@@ -32,6 +33,11 @@ class UsageCounter:
         for one in (one for one in totals if one.audio_seconds):
             audio.add_metric([one.tenant, one.model], one.audio_seconds)
         yield audio
+        text = "The part of `cost_per_month` that is used, at all gateways."
+        budgets = GaugeMetricFamily("warmgate_budget_used_ratio", text, labels=["tenant"])
+        for tenant, used in self._quotas.budgets().items():
+            budgets.add_metric([tenant], used)
+        yield budgets
         ledger = self._ledger
         up = GaugeMetricFamily("warmgate_store_up", "1 while the store can be used.")
         text = "Requests whose usage the store does not hold yet."

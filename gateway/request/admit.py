@@ -16,6 +16,8 @@ from ..upstream.endpoint import Endpoint
 from .probation import Probation, banned, digest_of
 from .state import Request
 
+OUT_OF_PATIENCE = "fallback_after_seconds_exceeded"
+
 
 class Admission:
     def __init__(self, catalog: Catalog, queues: Queues, router: Router, seed: int) -> None:
@@ -98,7 +100,7 @@ class Admission:
         one = self._queues.enqueue(request.ticket)
         has_to_wait = not one.lease
         try:
-            await self._queues.wait(one)
+            await self._queues.wait(one, request.ticket, request.path)
         finally:
             request.lease, model = one.lease, self._catalog.latest(request.ticket.model)
             request.ticket = replace(request.ticket, was_held=one.was_held, model=model)
@@ -110,6 +112,8 @@ class Admission:
             if request.writer.status or (has_no_replica and request.history.failures):
                 raise replica_failed(request, "No other replica could take it over.")
             raise refusal
+        if not one.lease:
+            raise Refusal(429, OUT_OF_PATIENCE, f"Every replica of {model.base} is busy.")
 
     def _endpoint(self, request: Request) -> Endpoint | None:
         replica = request.lease and request.lease.replica

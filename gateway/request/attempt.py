@@ -13,6 +13,7 @@ from ...routing.outcome import End
 from .. import clock
 from ..cluster.queues import Ticket
 from ..dialects.chat import Tokens
+from ..errors import unavailable
 from ..server import headers
 from ..stream.held_error import HeldError
 from ..stream.notes import has_notes
@@ -108,6 +109,7 @@ class Attempt(Struct, eq=False):
         message = Message(
             delivery.path, for_lease(request, delivery.body), lines, request.message.query
         )
+        writer.is_foreign = self._endpoint.provider is not None
         own, writes_before = self._own_headers(), writer.writes
         relay = Relay(
             writer,
@@ -121,6 +123,15 @@ class Attempt(Struct, eq=False):
         )
         result = Result(*astuple(await self._call(relay, request.is_suspect).run(message)))
         result.has_output, head = relay.has_output, relay.head
+        if head and (provider := self._endpoint.provider):
+            is_of_route = bool(request.model_route)
+            if refusal := provider.hear(request.path, head, is_of_route):
+                raise refusal
+            # It may not know a field that our engines do, and those will still take the request.
+            if result.end is End.REFUSED and ticket.fallbacks:
+                raise unavailable(
+                    "model_unavailable", f"{provider.model.name} refuses the request."
+                )
         if result.was_sent_twice:
             result.retries = ("stale_connection",)
         if result.end is End.ANSWERED and writer.status < 400:

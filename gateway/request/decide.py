@@ -115,9 +115,10 @@ class Decider:
             return []
         own = target.model.max_length or 0
         left = [name for name, why in request.passed_over if why is not Fallback.TOO_LONG]
+        left = [name for name in left if name not in target.fallbacks]
         return [
             Spare(
-                name not in left and (bool(one.serving) or one.is_expected),
+                name not in left and (one.can_take(request.path) or one.is_expected),
                 0 < (one.max_length or 0) <= own,
             )
             for name in (*target.fallbacks, *left)

@@ -74,10 +74,12 @@ class Finisher:
     def finish(self, request: Request) -> None:
         self._admission.release(request, 0)
         tokens = request.tokens
+        if tokens and request.ticket and (rates := request.ticket.model.rates):
+            used = tokens.prompt, tokens.cached, tokens.completion, request.audio_seconds
+            request.cost = rates.cost(*used)
         if request.permit:
-            self._quotas.settle(
-                request.permit, *(tokens.prompt, tokens.completion) if tokens else (0, 0)
-            )
+            prompt, reply = (tokens.prompt, tokens.completion) if tokens else (0, 0)
+            self._quotas.settle(request.permit, prompt, reply, request.cost or 0)
         request.hold.release()
         request.original = None
         if request.draft:
@@ -100,4 +102,7 @@ def _usage_of(request: Request, tokens: Tokens) -> Usage:
         tokens.completion,
         int(request.is_estimate),
         request.audio_seconds,
+        int(request.cost is not None),
+        request.cost or 0,
+        request.key,
     )

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from ...routing.outcome import End, Fallback, Step
 from ...routing.protocol.peer_messages import Stage
-from ...routing.protocol.tenants import Tenant
 from ..cluster.adapters import Adapters
 from ..cluster.catalog import Catalog
 from ..cluster.descriptors import Descriptors
@@ -32,13 +31,14 @@ from ..stream.meter import Meter
 from ..stream.resume.resumption import Resumption
 from ..stream.writer import Writer
 from ..tenants.authenticate import authenticate
+from ..tenants.caller import Caller
 from ..tenants.keys import Keys
 from ..tenants.priority import priority_of
 from ..tenants.quotas import Permit, Quotas, counting_account
 from ..tenants.salts import salt_of
 from ..tenants.steering import check_steering
 from ..upstream.endpoint import Endpoint
-from .admit import Admission, replica_failed
+from .admit import OUT_OF_PATIENCE, Admission, replica_failed
 from .attempt import Attempt, Result
 from .count import count
 from .decide import Decider, Decision
@@ -74,7 +74,7 @@ class Pipeline:
         writer = request.writer
         self.running += 1
         try:
-            self._identify(request, authenticate(self.keys, request.http))
+            self._identify(request, await authenticate(self.keys, request.http))
             request.body = await self.reader.read(request)
             request.body_bytes = sum(map(len, request.body))
             writer.client.clients.check_room_for_request()
@@ -91,7 +91,7 @@ class Pipeline:
             target = resolve(self.catalog, summary, request.tenant)
             request.max_tokens, request.audio_seconds = summary.max_tokens, summary.audio_seconds
             if request.tenant.limits:
-                request.permit = await self._let_in(request, summary)
+                request.permit = await self._let_in(request, summary, target)
             await self._answer(request, summary, target)
             if request.draft and request.draft.meter.is_holding:
                 request.error = None  # no replica's error may stand in for the store's
@@ -118,7 +118,7 @@ class Pipeline:
         while True:
             try:
                 if not request.ticket:
-                    if summary.media and summary.media.hosts:
+                    if summary.media and summary.media.hosts and not target.model.provider:
                         listed = request.settings.media_hosts
                         await check_hosts(summary.media.hosts, listed, target.model.is_guarded)
                     self._enter(request, summary, target)
@@ -137,6 +137,8 @@ class Pipeline:
             if outcome.step is Step.FAIL:
                 raise refusal
             if outcome.fallback:
+                if refusal.code == OUT_OF_PATIENCE:  # It comes back if no fallback answers it.
+                    target = replace(target, fallbacks=(*target.fallbacks, target.model.name))
                 target = self._fall_back(request, target, *outcome.fallback)
 
     async def _call(self, request: Request) -> tuple[Ticket, Result]:
@@ -165,20 +167,23 @@ class Pipeline:
             else:
                 return ticket, result
 
-    def _identify(self, request: Request, tenant: Tenant) -> None:
-        request.tenant = tenant
+    def _identify(self, request: Request, caller: Caller) -> None:
+        request.tenant = tenant = caller.tenant
         if self.keys.tenants:
+            request.key, request.subject = caller.key, caller.subject
             request.tenant_name, request.salt = tenant.name, salt_of(tenant, self.keys.salt_secret)
         elif self.keys.tenants is None:  # A slow body could outlast the news of tenants.
             raise unavailable("model_unavailable", "The gateway has not heard from its controller.")
         request.priority = priority_of(tenant, request.http)
 
-    async def _let_in(self, request: Request, summary: Summary) -> Permit | None:
+    async def _let_in(self, request: Request, summary: Summary, target: Target) -> Permit | None:
         name, route = request.tenant.name, request.route
         if not route.computes:
             return await self.quotas.let_in(counting_account(name), 0, 0)
         reply = (summary.max_tokens or math.inf) if route.dialect.generates else 0
-        return await self.quotas.let_in(name, summary.prompt.size, reply)
+        models = target.model, *map(self.catalog.model, target.fallbacks)
+        dearest = max((one.rates for one in models if one.rates), default=None, key=sum)
+        return await self.quotas.let_in(name, summary.prompt.size, reply, dearest)
 
     async def _recall(self, request: Request, summary: Summary) -> Summary:
         """Puts a stored conversation into the body, so that it is routed as if it had been sent."""
@@ -193,8 +198,8 @@ class Pipeline:
 
     def _enter(self, request: Request, summary: Summary, target: Target) -> None:
         """Makes the request one for that model."""
-        request.ticket = ticket = ticket_for(self.catalog, target, summary, request)
         request.model, request.model_route = target.model.name, target.route
+        request.ticket = ticket = ticket_for(self.catalog, target, summary, request)
         if target.fallbacks:
             request.original = request.body.copy()
         request.message = message = prepare(request, summary, target, self.keys.salt_secret)
@@ -204,6 +209,8 @@ class Pipeline:
         if ticket.streamed:
             request.writer.has_choices = summary.has_choices
             self.keep_alive.add(request.writer)
+            request.resumption = request.writer.transcript = None
+        if ticket.streamed and not target.model.provider:
             request.resumption = Resumption(
                 request.path,
                 request.body,
@@ -270,6 +277,7 @@ class Pipeline:
             tried=ticket.tried + (endpoint.replica,) * (result.end not in (End.FULL, End.DIVERGED)),
             weights=endpoint.replica.weights if result.has_output else ticket.weights,
             fallbacks=() if request.first_byte else ticket.fallbacks,
+            patience=None if request.writer.status else ticket.patience,
         )
 
     def _give_up(self, request: Request, refusal: Refusal) -> None:

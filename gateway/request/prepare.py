@@ -6,8 +6,11 @@ Without tenants, aliases, routes or stored responses, the body passes byte for b
 from msgspec import Raw
 
 from ...routing.protocol.peer_messages import Stage
+from ...routing.protocol.table import HostedModel
 from ..cluster.model import Model
 from ..server import headers
+from ..skim import as_utf8
+from ..store.documents import as_object, encode, members
 from ..tenants.priority import engine_priority
 from ..tenants.salts import salt_in_place_of
 from ..upstream.call import Message
@@ -20,10 +23,21 @@ from .summary import NOTED_FIELDS, Summary
 
 # The other routes give usage without being asked, or cannot be asked in JSON.
 _ASKED_FOR_USAGE = ("/v1/chat/completions", "/v1/completions")
+_FOR_OUR_ENGINES = (
+    "cache_salt",
+    "priority",
+    "request_id",
+    "vllm_xargs",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "previous_response_id",
+)
 
 
 def prepare(request: Request, summary: Summary, target: Target, salt_secret: bytes) -> Message:
     http, model, body = request.http, target.model, request.body
+    if model.provider:
+        return _for_provider(request, summary, model.provider.model)
     lines = headers.to_engine(http.raw_headers, bool(request.tenant_name))
     lines += b"x-request-id: %b\r\n" % request.id.encode(errors="surrogateescape")
     # Engines know neither aliases nor routes.
@@ -45,6 +59,29 @@ def prepare(request: Request, summary: Summary, target: Target, salt_secret: byt
     elif changes:
         body = rewrite_json(body, changes, summary.fields)
     return Message(request.path, body, lines, http.raw_path.partition("?")[2])
+
+
+def _for_provider(request: Request, summary: Summary, model: HostedModel) -> Message:
+    """It gets its own name for the model, and nothing that is meant for our engines."""
+    http, lines = request.http, headers.to_provider(request.http.raw_headers)
+    if request.route.upload:
+        body = rewrite_form(
+            request.body, {"model": model.source}, http.headers.get("Content-Type", "")
+        )
+        return Message(request.path, body, lines)
+    if model.key and request.path.startswith("/v1/messages"):
+        lines += b"x-api-key: %b\r\n" % model.key.encode()
+    changes: dict[str, object] = {"model": model.source}
+    if request.path == "/v1/responses":
+        changes["store"] = False  # Or it would keep the prompt, under an id that leads nowhere.
+    if request.meter and (options := _asking_for_usage(request, summary)):
+        changes["stream_options"], request.meter.hides_usage = options, True
+    # A field that is given twice would do for vLLM, but a strict server refuses it.
+    given = members(as_utf8(b"".join(request.body))) or {}
+    kept = {name: value for name, value in given.items() if name not in _FOR_OUR_ENGINES}
+    return Message(
+        request.path, [as_object(kept | {n: encode(v) for n, v in changes.items()})], lines
+    )
 
 
 def with_earlier_turns(request: Request, summary: Summary, items: bytes) -> list[bytes]:

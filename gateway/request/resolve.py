@@ -14,7 +14,7 @@ from ...routing.split import side
 from ..cluster.catalog import Catalog
 from ..cluster.model import Model
 from ..cluster.queues import Ticket
-from ..errors import not_supported
+from ..errors import Refusal, not_supported
 from ..routes import Route
 from .state import Request
 from .summary import Summary
@@ -28,20 +28,35 @@ class Target(Struct, frozen=True, gc=False):
     model: Model
     route: str = ""  # the one that led here
     fallbacks: tuple[str, ...] = ()  # that are left
+    patience: float | None = None  # How long it waits in the queue while a fallback is free.
 
 
 def resolve(catalog: Catalog, summary: Summary, tenant: Tenant) -> Target:
     name = catalog.find(summary.model, tenant)
     if not (route := catalog.routes.get(name)):
         return Target(catalog.model(name))
+    spares = [one for one in route.fallback if catalog.may_send(tenant, one)]
+    sides = {one: route.weights[one] for one in route.sides if catalog.may_send(tenant, one)}
+    if len(sides) < len(route.sides):
+        route = replace(route, to=sides or spares[0])
     conversation = random.getrandbits(64) if summary.conversation is None else summary.conversation
     model = catalog.model(side(route, conversation))
-    others = (catalog.model(one).name for one in route.fallback)
-    return Target(model, name, tuple(one for one in others if one != model.name))
+    others = (one.name for one in map(catalog.model, spares) if _can_bill(tenant, one))
+    fallbacks = tuple(one for one in others if one != model.name)
+    return Target(model, name, fallbacks, route.fallback_after_seconds if fallbacks else None)
+
+
+def _can_bill(tenant: Tenant, model: Model) -> bool:
+    return bool(model.rates) or not (tenant.limits and tenant.limits.cost_per_month)
 
 
 def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Request) -> Ticket:
     model, prompt, tenant = target.model, summary.prompt, request.tenant
+    if model.provider and (refusal := model.provider.refusal(request.path, bool(target.route))):
+        raise refusal
+    if tenant.limits and (model.serving or model.is_expected) and not _can_bill(tenant, model):
+        message = f"The tenant has a budget, and {model.name} has no price. Add one to `prices`."
+        raise Refusal(403, "no_price", message, param="model")
     if model.is_adapter:
         slot = adapter_hash(model.name) if model.order else 0
         prompt = prompt.for_adapter(model.order or model.name, slot)
@@ -65,6 +80,7 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
         decodes=is_shared and not 0 < summary.max_tokens <= _FEW_TOKENS,
         model=model,
         fallbacks=target.fallbacks,
+        patience=target.patience,
     )
 
 
@@ -77,7 +93,7 @@ def _can_pull(summary: Summary, model: Model) -> bool:
 
 def _check_private(route: Route, model: Model) -> None:
     """Without our guard, a route that takes no salt is private only where nothing is cached."""
-    if route.takes_salt or model.is_guarded:
+    if route.takes_salt or model.is_guarded or model.provider:
         return
     replicas = [*model.serving, *model.last_resort, *model.finishing]
     if not replicas:

@@ -104,7 +104,8 @@ class ClientConnection(web.RequestHandler):
         super().connection_made(transport)
         assert self.transport
         self._wire = self.transport
-        self._wire.set_write_buffer_limits(0)  # so writing is paused while any byte is unsent
+        # Writing is paused while any byte is unsent. TLS pauses at its limit, and not above it.
+        self._wire.set_write_buffer_limits(int(not self._wire.can_write_eof()))
         self.clients.add(self)
         self._weigh_input()
 
@@ -324,7 +325,8 @@ class ClientConnection(web.RequestHandler):
     def _linger(self) -> None:
         """Closing with bytes unread would reset the connection, and could lose the answer."""
         if self.transport and not self.transport.is_closing():
-            self.transport.write_eof()
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
             self.transport.resume_reading()
 
     def _head_is_late(self) -> None:

@@ -58,6 +58,8 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
     b"access-control-allow-credentials",
     b"access-control-expose-headers",
 }
+_TO_PROVIDER = (b"content-type", b"accept", b"anthropic-version", b"anthropic-beta")
+_OF_THE_BODY = (b"content-type", b"content-length", b"content-encoding", b"cache-control")
 _NOR_LENGTH = _NOT_TO_CLIENT | {b"content-length"}  # with one, an error event would not fit
 _EXPOSED = ", ".join(
     ["x-request-id", "x-warmgate-replica", "retry-after", "x-warmgate-model"]
@@ -97,6 +99,14 @@ def to_engine(headers: RawHeaders, has_tenants: bool) -> bytes:
         return _without(headers, _NOT_TO_ENGINE)
     others = [pair for pair in headers if not pair[0].lower().startswith(b"x-warmgate-")]
     return _without(others, _NOR_FROM_TENANTS)
+
+
+def to_provider(headers: RawHeaders) -> bytes:
+    return _without([pair for pair in headers if pair[0].lower() in _TO_PROVIDER], frozenset())
+
+
+def of_the_body(headers: RawHeaders) -> RawHeaders:
+    return [pair for pair in headers if pair[0].lower() in _OF_THE_BODY]
 
 
 def to_client(headers: RawHeaders, lower_names: Iterable[bytes], is_stream: bool) -> bytes:

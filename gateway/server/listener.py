@@ -12,9 +12,11 @@ from collections.abc import Callable
 from .. import clock
 from .clients import Clients
 from .connection import ClientConnection
+from .tls import Certificate
 
 _PER_TURN = 32  # of the event loop, so that a flood of connections holds up no stream
 _PAUSE_SECONDS = 0.02
+_HANDSHAKE_SECONDS, _TLS_HANDSHAKE = 10.0, b"\x16"
 _WARN_SECONDS = 60.0
 # The kernel would take megabytes for each slow reader, where they are neither counted nor seen.
 _UNSENT_BYTES = 2**18
@@ -25,9 +27,14 @@ log = logging.getLogger(__name__)
 
 class Listener:
     def __init__(
-        self, sock: socket.socket, clients: Clients, make: Callable[[], ClientConnection]
+        self,
+        sock: socket.socket,
+        clients: Clients,
+        make: Callable[[], ClientConnection],
+        certificate: Certificate,
     ) -> None:
         self._socket, self._clients, self._make = sock, clients, make
+        self._certificate = certificate
         self._loop = asyncio.get_running_loop()
         self._starting: set[asyncio.Task[None]] = set()
         self._warned_at = float("-inf")
@@ -65,10 +72,25 @@ class Listener:
 
     async def _start(self, sock: socket.socket, client: ClientConnection) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: client, sock)
+            if self._certificate.files:
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    context = self._certificate.context if await self._speaks_tls(sock) else None
+                    await self._loop.connect_accepted_socket(lambda: client, sock, ssl=context)
+            else:
+                await self._loop.connect_accepted_socket(lambda: client, sock)
         except OSError:
             client.drop()
             sock.close()
+
+    async def _speaks_tls(self, sock: socket.socket) -> bool:
+        """Probes and peers share the port, and need no certificate that names this address."""
+        has_data = asyncio.Event()
+        self._loop.add_reader(sock.fileno(), has_data.set)
+        try:
+            await has_data.wait()
+        finally:
+            self._loop.remove_reader(sock.fileno())
+        return sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == _TLS_HANDSHAKE
 
     def _pause(self, why: str) -> None:
         self._loop.remove_reader(self._socket.fileno())

@@ -8,12 +8,12 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from .backend import REPEAT_DAYS, Backend, StoreError
+from .spending import Spending, day_name
 from .spool import Spool, Unwritten
 from .store import Store
 from .usage import Usage
@@ -24,14 +24,11 @@ _WRITE_SECONDS = 1.0
 _ROWS_PER_SECOND, _FEWEST_WRITES_PER_READ, _MOST_WRITES_PER_READ = 100, 2, 30
 _BATCH_ROWS = 1000
 _MOST_NOTED = 256
+_EARLIER_DAYS_SECONDS = 300.0  # They change only when counts come late.
 
 _Names = tuple[str, str, str]
 
 log = logging.getLogger(__name__)
-
-
-def day_name(number: int) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(number * 86400))
 
 
 class _Day:
@@ -46,21 +43,15 @@ class _Day:
 
 
 class Ledger:
-    def __init__(
-        self,
-        store: Store,
-        on_read: Callable[[str, Mapping[str, int]], None],
-        now: Callable[[], float] = time.time,
-    ) -> None:
-        """`on_read` gets a day, and the tokens by tenant that are known to be spent in it."""
+    def __init__(self, store: Store, now: Callable[[], float] = time.time) -> None:
+        self.spending = Spending()
         self.problem = ""  # why the store cannot be used
         self.today: tuple[str, list[Usage]] = "", []  # of all gateways, as last read
-        self._on_read = on_read
         self._store, self._now, self._spool = store, now, Spool(store.state_folder)
         self._own: dict[int, _Day] = {}
         self._adopted: list[_Day] = []  # Of gateways that stopped while the store was away.
         self._adopted_for = ""
-        self._spent: dict[int, Counter[str]] = {}
+        self._earlier, self._earlier_at = Spending(), 0.0  # The month before today.
         self._noted: list[tuple[Usage, float | None]] = []
         self._since_start: dict[tuple[str, str], Usage] = {}
         self._dropped = 0
@@ -103,9 +94,7 @@ class Ledger:
         day.totals = {one.names: one for one in left.totals}
         day.changed, day.requests = set(day.totals), sum(one.requests for one in left.totals)
         day.written = day.requests - left.requests
-        spent = self._spent[left.day] = self._spent.get(left.day, Counter()) | Counter(left.spent)
-        if left.day == int(self._now() // 86400):
-            self._on_read(day_name(left.day), dict(spent))
+        self.spending.raise_to(left.spending)
 
     def _count(self) -> None:
         for one, at in self._noted:
@@ -119,7 +108,6 @@ class Ledger:
     def _own_day(self, number: int) -> _Day:
         if number not in self._own:
             self._own[number] = _Day(number, uuid.uuid4().hex)
-            self._spent.setdefault(number, Counter())
         return self._own[number]
 
     def _add_to_day(self, day: _Day, one: Usage) -> None:
@@ -132,7 +120,8 @@ class Ledger:
             return
         day.requests += 1
         day.changed.add(names)
-        self._spent[day.number][one.tenant] += one.tokens
+        self.spending.turn_to(day.number)
+        self.spending.add([one])
 
     async def keep_in_step(self) -> None:
         writes = 0  # since the last read
@@ -219,17 +208,27 @@ class Ledger:
         return True
 
     def _left_of(self, day: _Day, backend: Backend) -> Unwritten:
-        totals, spent = list(map(replace, day.totals.values())), dict(self._spent[day.number])
+        totals, spent = list(map(replace, day.totals.values())), Spending()
+        spent.raise_to(self.spending)  # A copy, which stands still.
         owner, lacking = (backend.name, self._store.config), day.requests - day.written
         return Unwritten(*owner, day.number, day.writer, totals, lacking, spent)
 
     async def _read(self, backend: Backend, number: int) -> None:
-        self.today = day, rows = day_name(number), await backend.read_usage(day_name(number))
-        stored = Counter[str]()
-        for one in rows:
-            stored[one.tenant] += one.tokens
-        self._spent[number] = self._spent.get(number, Counter()) | stored
-        self._on_read(day, stored)
+        day = day_name(number)
+        is_old = (
+            self._earlier.day != number or self._now() > self._earlier_at + _EARLIER_DAYS_SECONDS
+        )
+        if self._store.has_budgets and is_old:
+            earlier = Spending(number)
+            for name in [one for one in await backend.days() if day[:8] < one < day]:
+                earlier.add(await backend.read_usage(name))
+            self._earlier, self._earlier_at = earlier, self._now()
+        self.today = day, await backend.read_usage(day)
+        stored = Spending(
+            number, {}, dict(self._earlier.costs) if self._earlier.day == number else {}
+        )
+        stored.add(self.today[1])
+        self.spending.raise_to(stored)
 
     def _forget_old_days(self, today: int) -> None:
         """Yesterday stays even when it is written, in case the store loses its end."""
@@ -239,8 +238,6 @@ class Ledger:
                 self._adopted.remove(day) if day in self._adopted else self._own.pop(day.number)
                 if day.spooled_as:
                     self._spool.remove(day.spooled_as)
-        for number in [number for number in self._spent if today - number > REPEAT_DAYS]:
-            del self._spent[number]
 
 
 def _writes_per_read(rows: int) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from .spending import Spending
 from .usage import Usage
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Unwritten(Struct):
     writer: str
     totals: list[Usage]
     requests: int  # How many of them the store lacks.
-    spent: dict[str, int]  # The day's tokens by tenant, at all gateways.
+    spending: Spending
 
     @property
     def file_name(self) -> str:

@@ -28,7 +28,7 @@ def open_store(url: str | None, file: Path) -> Backend:
 
 class Store:
     def __init__(self, state_folder: Path) -> None:
-        self.is_on = False
+        self.is_on = self.has_budgets = False
         self.was_asked = False  # for today's usage, whether or not it answered
         self.turned_on = asyncio.Event()
         self.responses: ResponseSettings | None = None
@@ -55,10 +55,11 @@ class Store:
 
     def apply(self, table: Table) -> None:
         self.responses, self.config = table.responses, table.file
+        self.has_budgets = any(t.limits and t.limits.cost_per_month for t in table.tenants)
         is_on = table.store != NO_STORE and bool(table.tenants or table.store or table.responses)
         file, owner = self._file, (table.file, table.tenants)
         if is_on and not table.store and table.file and owner != self._claimed_for:
-            keys = [key for tenant in table.tenants for key in tenant.keys]
+            keys = [key.hash for tenant in table.tenants for key in tenant.full_keys]
             file, self._claimed_for = claim(self.state_folder, table.file, keys), owner
         if (is_on, table.store, file) != (self.is_on, self._url, self._file):
             if self._backend:

@@ -76,9 +76,3 @@ def summed(rows: Iterable[Usage], by: Callable[[Usage], Hashable]) -> list[Usage
         else:
             sums[name] = replace(row)
     return list(sums.values())
-
-
-def shown(one: Usage) -> dict[str, Any]:
-    """As JSON has it. Counts that most rows lack are left out where they are 0."""
-    rare = {name: count for name in COUNTS[4:6] if (count := getattr(one, name))}
-    return {name: getattr(one, name) for name in ("tenant", "model", *COUNTS[:4])} | rare

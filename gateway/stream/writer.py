@@ -31,6 +31,7 @@ class Writer(Struct, eq=False):
     is_torn: bool = False  # it stands in the middle of an event
     has_ended: bool = False
     has_choices: bool = False  # so one finish reason is not the end
+    is_foreign: bool = False  # The answer is a provider's, whose headers tell of our account.
     transcript: Transcript | None = None
     meter: Meter | None = None  # it may change what is sent. The tail and the transcript stay whole
     _held_head: tuple[Head, bytes] | None = None
@@ -74,7 +75,8 @@ class Writer(Struct, eq=False):
         line = _STATUS_LINES.get(head.status) or b"HTTP/1.1 %d \r\n" % head.status
         body = b"" if whole_body is None else self._framed(whole_body, True)
         self._last = body
-        passed = headers.to_client(head.headers, head.fields, self.is_stream)
+        given = headers.of_the_body(head.headers) if self.is_foreign else head.headers
+        passed = headers.to_client(given, head.fields, self.is_stream)
         start = b"".join((line, passed, own, b"\r\n"))
         if len(body) > _COPIED_BYTES:
             self._send(start)

@@ -7,9 +7,10 @@ from aiohttp import HttpVersion11, web
 
 from ...routing.protocol.hosts import is_loopback
 from ...routing.protocol.secrets import bearer
-from ...routing.protocol.tenants import DEFAULT_TENANT, Tenant
-from ..errors import Refusal, unavailable
+from ...routing.protocol.tenants import Tenant
+from ..errors import Refusal, unavailable, wrong_key
 from ..server.foreign import name_in
+from .caller import ANYONE, Caller
 from .keys import Keys
 
 # Of a reverse proxy, or of a web page.
@@ -19,31 +20,30 @@ _FROM_ELSEWHERE = (
 )
 
 
-def authenticate(keys: Keys, http: web.BaseRequest, challenge: str = "Bearer") -> Tenant:
+async def authenticate(keys: Keys, http: web.BaseRequest, challenge: str = "Bearer") -> Caller:
     if not keys.required:
-        return DEFAULT_TENANT
-    headers = http.headers
-    if (key := bearer(headers.get("Authorization", ""))) and (tenant := keys.tenant_of(key)):
-        return tenant
-    if (other := headers.get("x-api-key", "")) and (tenant := keys.tenant_of(other)):
-        return tenant
-    offered = key, other
-    if any(offered) and keys.tenants is None:  # no SDK tries again after a 401
+        return ANYONE
+    if (key := bearer(http.headers.get("Authorization", ""))) and (caller := keys.caller_of(key)):
+        return caller
+    if (other := http.headers.get("x-api-key", "")) and (caller := keys.caller_of(other)):
+        return caller
+    if caller := await keys.sign_in.caller_of(key or other):
+        return caller
+    if (key or other) and keys.tenants is None:  # no SDK tries again after a 401
         message = "The gateway has not heard from its controller yet, and so cannot check this key."
         raise unavailable("not_ready", message)
-    problem = "The API key is wrong" if any(offered) else "An API key is needed"
-    message = f"{problem}. Send it as `Authorization: Bearer KEY`."
-    raise Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": challenge})
+    problem = "The API key is wrong" if key or other else "An API key is needed"
+    raise wrong_key(f"{problem}. Send it as `Authorization: Bearer KEY`", challenge)
 
 
-def authenticate_browser(keys: Keys, http: web.BaseRequest) -> Tenant:
+async def authenticate_browser(keys: Keys, http: web.BaseRequest) -> Caller:
     """A browser cannot send a bearer token, so it is asked for the key as a password."""
     scheme, _, encoded = http.headers.get("Authorization", "").partition(" ")
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, Refusal):
         password = base64.b64decode(encoded).decode().partition(":")[2]
-        if scheme.lower() == "basic" and password and (tenant := keys.tenant_of(password)):
-            return tenant
-    return authenticate(keys, http, 'Basic realm="Any name, and an API key"')
+        if scheme.lower() == "basic" and password and (caller := keys.caller_of(password)):
+            return caller
+    return await authenticate(keys, http, 'Basic realm="Any name, and an API key"')
 
 
 def check_admin(tenant: Tenant) -> None:
@@ -52,10 +52,10 @@ def check_admin(tenant: Tenant) -> None:
         raise Refusal(403, "admin_required", message)
 
 
-def check_scraper(keys: Keys, http: web.BaseRequest) -> None:
+async def check_scraper(keys: Keys, http: web.BaseRequest) -> None:
     """With keys, the gateway's metrics are for an admin, and for this machine itself."""
     if keys.required and (any(_offered(http)) or not _is_local(http)):
-        check_admin(authenticate(keys, http))
+        check_admin((await authenticate(keys, http)).tenant)
 
 
 def _is_local(http: web.BaseRequest) -> bool:

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import re
+import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -17,8 +19,10 @@ from ...routing.protocol.secrets import (
     split_secrets,
 )
 from ...routing.protocol.tenants import DEFAULT_TENANT, Tenant, carry_over
-from ..errors import Refusal
+from ..errors import Refusal, wrong_key
+from .caller import Caller
 from .key_file import read_keys
+from .sign_in import SignIn
 from .staleness import Staleness
 
 KEYS_VARIABLE = "WARMGATE_API_KEYS"
@@ -49,7 +53,9 @@ def check_apart(environment: Mapping[str, str], tenants: Iterable[Tenant]) -> No
             keys += read_keys(Path(name).read_bytes(), ())[0]
     hashes = set(map(key_hash, keys))
     for tenant in tenants:
-        if tenant.name != DEFAULT_TENANT.name and not hashes.isdisjoint(tenant.keys):
+        if tenant.name != DEFAULT_TENANT.name and not hashes.isdisjoint(
+            k.hash for k in tenant.full_keys
+        ):
             raise KeysError(_TWO_HOMES.format(repr(tenant.name)))
 
 
@@ -77,7 +83,7 @@ class Keys:
         self._fixed = split_secrets(environment.get(KEYS_VARIABLE, ""))
         self._file = Path(name) if (name := environment.get(KEYS_FILE_VARIABLE)) else None
         self._changes = poller(self._file)
-        self.staleness = Staleness()
+        self.staleness, self.sign_in = Staleness(), SignIn()
         self._ever_in_file: set[str] = set()
         try:
             from_file = self._read(self._file.read_bytes()) if self._file else []
@@ -103,11 +109,11 @@ class Keys:
         self.required = bool(self._fixed or self._file or tenants_only)  # It never turns false.
         self._clients = _hashes(*self._fixed, *from_file)
         self.tenants: tuple[Tenant, ...] | None = None  # None: the controller has yet to say
-        self._by_hash: dict[str, Tenant] = {}
+        self._by_hash: dict[str, Caller] = {}
         self._moved: dict[str, str] = {}  # by hash, the tenant to which a client's key has gone
-        self._default = DEFAULT_TENANT
+        self._default = Caller(DEFAULT_TENANT)
         # Spares a known key its digest. Python compares texts only where their salted hashes match.
-        self._accepted: dict[str, Tenant] = {}
+        self._accepted: dict[str, Caller] = {}
         if tenants is not None:
             self.set_tenants(tenants)
 
@@ -117,11 +123,18 @@ class Keys:
         if tenants == self.tenants:
             return self.tenants
         self.tenants, self.required = tenants, self.required or bool(tenants)
-        self._by_hash = {key: tenant for tenant in tenants for key in tenant.keys}
-        self._default = next((t for t in tenants if t.name == DEFAULT_TENANT.name), DEFAULT_TENANT)
+        self._by_hash = {
+            key.hash: Caller(tenant, key.shown, until=key.until)
+            for tenant in tenants
+            for key in tenant.full_keys
+        }
+        default = next((t for t in tenants if t.name == DEFAULT_TENANT.name), DEFAULT_TENANT)
+        self._default = Caller(default, "environment")
         for token in self.cluster_tokens:
             if owner := self._by_hash.pop(key_hash(token), None):
-                log.warning("The tenant %r has the cluster's token, which is no key", owner.name)
+                log.warning(
+                    "The tenant %r has the cluster's token, which is no key", owner.tenant.name
+                )
         self._review()
         return tenants
 
@@ -129,23 +142,28 @@ class Keys:
         """`check_apart` cannot see a sidecar's keys, nor what is added to the key file later."""
         self._accepted.clear()
         owners = {key: self._by_hash.get(key, self._default) for key in self._clients}
-        self._moved |= {key: one.name for key, one in owners.items() if one is not self._default}
+        self._moved |= {
+            key: one.tenant.name
+            for key, one in owners.items()
+            if one.tenant is not self._default.tenant
+        }
         names = {self._moved[key] for key in self._clients & self._moved.keys()}
         self.staleness.note("two_homes", _TWO_HOMES.format(repr(min(names))) if names else "")
 
-    def tenant_of(self, key: str) -> Tenant | None:
-        if tenant := self._accepted.get(key):
-            return tenant
+    def caller_of(self, key: str) -> Caller | None:
+        caller = self._accepted.get(key) or self._look_up(key)
+        if caller and caller.until < math.inf and time.time() >= caller.until:
+            raise wrong_key(f"The key {caller.key} has expired. Ask for a new one")
+        return caller
+
+    def _look_up(self, key: str) -> Caller | None:
         digest = key_hash(key)
         is_clients = digest in self._clients
         if is_clients and digest in self._moved:
-            message = (
-                "This key is set up twice, and so is refused. The gateway's log has the remedy."
-            )
-            raise Refusal(401, "invalid_api_key", message, headers=_CHALLENGE)
-        if tenant := self._by_hash.get(digest, self._default if is_clients else None):
-            self._accepted[key] = tenant
-        return tenant
+            raise wrong_key("This key is set up twice, and so is refused. The log has the remedy")
+        if caller := self._by_hash.get(digest, self._default if is_clients else None):
+            self._accepted[key] = caller
+        return caller
 
     def check_exposure(self, host: str, no_auth: bool) -> None:
         if not (no_auth or is_loopback(host) or self.required):

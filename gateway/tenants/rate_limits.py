@@ -31,14 +31,15 @@ def rate_limit_headers(account: Account) -> bytes:
 
 def refusal_for(denial: Denial, account: Account) -> Refusal:
     limit = f"The tenant {account.tenant} has reached its limit of {denial.limit}"
-    message = f"{limit} = {getattr(account.limits, denial.limit)}."
+    message = f"{limit} = {getattr(account.limits, denial.limit):.15g}."
     headers, wait = decode(rate_limit_headers(account)), _duration(denial.seconds).decode()
     headers["Retry-After"] = str(math.ceil(denial.seconds))
     if denial.is_final:
-        message += f" The day ends at 00:00 UTC, in {wait}."
+        span = denial.limit.rpartition("_")[2]
+        message += f" The {span} ends at 00:00 UTC, in {wait}."
         headers["x-should-retry"] = "false"  # or the SDKs try twice more at once
         return Refusal(429, "insufficient_quota", message, headers=headers)
-    if denial.limit == "tokens_per_day":
+    if denial.limit in ("tokens_per_day", "cost_per_month"):
         message += " Its running requests may use up what is left."
     message += f" Try again in {wait}."
     headers["retry-after-ms"] = str(math.ceil(1000 * denial.seconds))

@@ -104,6 +104,8 @@ class Call(Struct, eq=False):
 
     def _head(self, message: Message) -> bytes:
         target = f"{message.path}?{message.query}" if message.query else message.path
+        if provider := self._endpoint.provider:
+            target = provider.path_of(message.path)
         return b"POST %b%b HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n" % (
             self._endpoint.raw_prefix,
             target.encode(errors="surrogateescape"),

@@ -53,14 +53,16 @@ class Watcher:
         endpoint = self._endpoint
         try:
             async with asyncio.TaskGroup() as tasks:
-                loops = [
-                    tasks.create_task(loop()) for loop in (self._keep_checking, self._keep_trying)
-                ]
+                ours = self._keep_checking, self._keep_trying
+                watching = [self._keep_connectable] if endpoint.provider else ours
+                loops = [tasks.create_task(loop()) for loop in watching]
                 if endpoint.entry.cache_port:
                     loops.append(tasks.create_task(keep_introducing(endpoint)))
                 while endpoint.is_listed or endpoint.replica.owned:
                     await asyncio.sleep(CHECK_SECONDS / 2)
-                    await self._observe()
+                    endpoint.pool.prune()
+                    if not endpoint.provider:
+                        await self._observe()
                 for loop in loops:
                     loop.cancel()
         finally:
@@ -82,7 +84,6 @@ class Watcher:
         age = max(0, time.monotonic() - replica.read_at) if is_counted else 0
         has_moved |= progress != before
         endpoint.tell(Observed(has_answered, has_moved, now - since, age, replica.owned > 0))
-        endpoint.pool.prune()
         if self._needs_trial(now):
             self._trial_due.set()
         for one in running if endpoint.health.problem else ():
@@ -108,6 +109,17 @@ class Watcher:
                 endpoint.rate(outliers.tried(endpoint.reputation, has_passed, now))
             await asyncio.sleep(CHECK_SECONDS)
             self._trial_due.clear()
+
+    async def _keep_connectable(self) -> None:
+        """A provider is sent nothing but clients' requests, since others may cost or be limited."""
+        endpoint = self._endpoint
+        endpoint.tell(Passed(False), [{"id": endpoint.entry.id, "owned_by": "hosted"}])
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            with contextlib.suppress(OSError):
+                if endpoint.health.problem:
+                    (await endpoint.checks.connect()).abort()
+                    endpoint.tell(Passed(False))
 
     async def _keep_checking(self) -> None:
         endpoint = self._endpoint

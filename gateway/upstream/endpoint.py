@@ -4,9 +4,11 @@ request has ended, whether or not it is still in the table."""
 import asyncio
 import contextlib
 import logging
+import string
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+from urllib.parse import quote
 
 import orjson
 from yarl import URL
@@ -22,6 +24,7 @@ from .. import clock
 from .buffer import fetch
 from .kinds import VLLM, OpenAIServer, kind_of
 from .pool import Pool, describe_failure, is_our_own_shortage
+from .provider import Provider
 
 ModelCard = dict[str, Any]  # one entry of an engine's /v1/models
 
@@ -59,9 +62,10 @@ class Endpoint:
         entry: ReplicaEntry,
         key: str | None,
         on_change: Callable[["Endpoint", Stalled | None], None],
+        provider: Provider | None = None,
     ) -> None:
         url, now = URL(entry.url), clock.awake()
-        self.entry = entry
+        self.entry, self.provider = entry, provider
         self.host = url.host
         self.replica = Replica(entry.id, entry.url, entry.max_requests)
         self.health = Health(now, now)
@@ -83,8 +87,8 @@ class Endpoint:
         named = url.with_host(entry.host) if entry.host else url
         authorization = f"Authorization: Bearer {key}\r\n" if key else ""
         self.raw_headers = f"Host: {named.host_port_subcomponent}\r\n{authorization}".encode()
-        self.raw_prefix = url.raw_path.rstrip("/").encode()
-        self.raw_id = entry.id.encode()
+        self.raw_prefix = b"" if provider else url.raw_path.rstrip("/").encode()
+        self.raw_id = quote(entry.id, string.punctuation + " ").encode()
         self._on_change = on_change
         self._refusing_since = 0.0
         self._tokenizes = False
@@ -199,7 +203,9 @@ class Endpoint:
         return await fetch(self.checks, b"POST %b\r\n%b" % (head, body), seconds)
 
     async def has_died(self) -> bool:
-        """One that is only slow to say has not."""
+        """One that is only slow to say has not. A provider has no route that would say."""
+        if self.provider:
+            return False
         try:
             if (status := (await self.ask("/health", _ALIVE_SECONDS))[0]) < 500:
                 return False

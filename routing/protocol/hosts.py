@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
@@ -35,3 +36,10 @@ def is_inner(text: str) -> bool:
 
 def is_listed(host: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(host.lower().rstrip("."), pattern.lower()) for pattern in patterns)
+
+
+def is_private_way(url: str) -> bool:
+    """Whether nobody on the network can change what comes from there."""
+    parts = urlsplit(url)
+    is_here = parts.scheme == "http" and is_loopback(parts.hostname or "")
+    return bool(parts.hostname) and (parts.scheme == "https" or is_here)

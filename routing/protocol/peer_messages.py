@@ -158,6 +158,8 @@ class Spent(_Message, tag=9):
     running: Size  # all that it has at the sender now
     reserved: Size = 0  # The tokens that those are expected to take.
     is_total: bool = False  # instead, all that the sender knows it to have used anywhere
+    cost: Annotated[float, Meta(ge=0)] = 0.0  # In the month of `day`, as `today` is in the day.
+    reserved_cost: float = 0.0
 
 
 class LeftUsage(_Message, tag=10):

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from .tenants import Tenant
+from .prices import Price
+from .tenants import OidcSettings, Tenant
 
 CONTROL_PROTOCOL = "warmgate.control.v2"
 CONTROL_PATH = "/gateway"
@@ -35,6 +36,11 @@ class Limits(Struct, frozen=True):
     unready_seconds: Annotated[float, Meta(ge=0, le=86400)] = 3.0
 
 
+class TlsFiles(Struct, frozen=True):
+    cert: Annotated[str, Meta(min_length=1)]
+    key: Annotated[str, Meta(min_length=1)]
+
+
 class GatewaySettings(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: Port = 8000
@@ -44,6 +50,7 @@ class GatewaySettings(Struct, frozen=True):
     access_log: str | None = None
     resume: bool = True
     limits: Limits = field(default_factory=Limits)
+    tls: TlsFiles | None = None
 
 
 class RoutingSettings(Struct, frozen=True):
@@ -89,12 +96,24 @@ class ModelEntry(Struct, frozen=True):
     is_guarded: bool = False  # its engines take a salt on any route, and fetch no inner address
 
 
+class HostedModel(Struct, frozen=True):
+    """It runs on a server that is not ours."""
+
+    name: str
+    url: str
+    source: str  # That server's name for it.
+    key: str = ""
+    aliases: tuple[str, ...] = ()
+    max_requests: int = DEFAULT_MAX_REQUESTS
+
+
 class RouteEntry(Struct, frozen=True):
     """A name that leads to other names, as the file has it."""
 
     name: str
     to: Annotated[str, Meta(min_length=1)] | dict[str, float]
     fallback: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    fallback_after_seconds: Annotated[float, Meta(ge=0, le=86400)] | None = None
 
     @property
     def weights(self) -> dict[str, float]:
@@ -117,6 +136,9 @@ class Table(Struct, frozen=True):
     responses: ResponseSettings | None = None
     file: str = ""  # its absolute path, which tells the clusters of one machine apart
     file_note: str = ""  # why that file, as it now stands, is not in force
+    hosted: tuple[HostedModel, ...] = ()
+    prices: dict[str, Price] = {}
+    oidc: OidcSettings | None = None
 
 
 class Figures(Struct, frozen=True):

@@ -10,8 +10,9 @@ from tests.support.waiting import wait_for
 
 
 def test_a_new_key_works_once_its_line_is_in_the_file_and_a_mistake_changes_nothing(launch):
-    key, line = warmgate("key").stdout.splitlines()
-    assert line == f'keys: ["sha256:{hashlib.sha256(key.encode()).hexdigest()}"]'
+    key, line = warmgate("key", "--name", "a: b", "--expires", "2099-01-31").stdout.splitlines()
+    digest = f"sha256:{hashlib.sha256(key.encode()).hexdigest()}"
+    assert line == f'keys: [{{name: "a: b", hash: "{digest}", expires: 2099-01-31}}]'
     file = launch.file(tenants=[entry("a")])
     proxy = launch.proxy([launch.sim().url], "-c", file)
 

@@ -29,6 +29,7 @@ CASES = {
     "GatewayDown": ('up{role="gateway",instance="g"}', "1x20 0x10", "1x27 0x3", {"up": "0x30"}),
     "RevocationsStalled": ('warmgate_revocations_stalled{instance="g"}', "0x27 1x3", "0x29 1", {}),
     "StoreAway": ('warmgate_store_up{instance="g"}', "1x20 0x10", "1x27 0x3", {}),
+    "BudgetNearlyUsed": ('warmgate_budget_used_ratio{tenant="t"}', "0.8x30", "0.79x30", {}),
     "GatewayCutOff": ('warmgate_peers_missing{instance="g"}', "1x30", "0x27 1x3", {}),
 }
 
@@ -39,7 +40,7 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
     tests = []
     for rule in group["rules"]:
         series, bad, fine, others = CASES[rule["alert"].removeprefix("Warmgate")]
-        labels = dict(re.findall(r'(model|instance|replica)="(\w)"', series))
+        labels = dict(re.findall(r'(model|instance|replica|tenant)="(\w)"', series))
         summary = re.sub(r"{{.*?}}", "".join(labels.values()), rule["annotations"]["summary"])
         fired = {"exp_labels": labels | rule["labels"], "exp_annotations": {"summary": summary}}
         for values, expected in ((bad, [fired]), (fine, [])):

@@ -54,9 +54,16 @@ RAY_OPTIONS = {
         "cpu": {"replicas": 1, "resources": {"requests": {"cpu": "1500m"}}},
     },
 }
+TLS = {
+    "tls": {"secretName": "certificate"},
+    "ingress": {"host": "llm.example.com", "className": "nginx"},
+    "monitoring": {"podMonitor": True, "tlsConfig": {"serverName": "llm.example.com"}},
+    "secrets": {"metricsKey": {"value": KEY}},
+}
 CASES = {name: [example(name)] for name in EXAMPLES} | {
     "ray-options": [TWO_NODES, OPTIONS, RAY_OPTIONS, AUTOSCALING],
     "proxy-options": [example("proxy"), OPTIONS],
+    "tls": [TWO_NODES, TLS],
     "own-store": [example("proxy"), {"config": {"responses": {"keep_days": 1}}}],
     "bare-proxy": [
         {"mode": "proxy", "proxy": {"upstreams": ["a:1", "b:2"]}},
@@ -342,3 +349,22 @@ def test_it_brings_a_store_that_works(helm, launch, monkeypatch, text):
     wait_for(lambda: "Ready to accept" in server.output)
     settings = redis.Redis("127.0.0.1", port, password="secret").config_get("*")
     assert (settings["appendonly"], settings["maxmemory"]) == ("yes", str(2**30))
+
+
+@pytest.mark.parametrize("config", [None, "gateway: {resume: false}\n"])
+def test_gateways_find_their_certificate(helm, tmp_path, config):
+    objects = helm.render(example("proxy") | {"config": config}, TLS)
+    (tmp_path / "file").write_text(one(objects, "ConfigMap")["data"]["warmgate.yaml"])
+    settings = load_config(tmp_path / "file", with_models=False).gateway
+    [gateway] = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in gateway["volumeMounts"]}
+    assert settings.tls.key == f"{mounts['tls']}/tls.key" and settings.resume == (not config)
+    assert "HTTPS" in one(objects, "Ingress")["metadata"]["annotations"].values()
+    assert one(objects, "PodMonitor")["spec"]["podMetricsEndpoints"][0]["scheme"] == "https"
+
+
+def test_a_host_cache_is_not_held_to_the_usual_shared_memory(helm):
+    config = {"models": [TWO_NODES["config"]["models"][0] | {"host_cache": "200GiB"}]}
+    pods = [o for o in with_pods(helm.render(TWO_NODES, {"config": config})) if o["kind"] == "Pod"]
+    shared = [v for pod in pods for v in pod["spec"]["volumes"] if v["name"] == "shm"]
+    assert shared == [{"name": "shm", "emptyDir": {"medium": "Memory"}}] * 3

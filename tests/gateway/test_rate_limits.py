@@ -1,7 +1,6 @@
 """Tenants' limits, at one gateway and over several."""
 
 import asyncio
-import datetime
 import socket
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from tests.support.gateways import CHAT, TOKEN, chat
 from tests.support.tenants import as_, set_tenants, tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import until
+from warmgate.gateway.store.spending import Spending
 from warmgate.gateway.tenants.quotas import ROUND_SECONDS
 
 A = as_("a")
@@ -21,10 +21,6 @@ USAGE = b'{"usage":{"prompt_tokens":40,"completion_tokens":20}}'
 
 def limited(**limits):
     return [tenant("a", limits=limits), tenant("b")]
-
-
-def today():
-    return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
 async def statuses(*gateways):
@@ -70,10 +66,10 @@ async def test_a_changed_limit_keeps_what_was_used(rig, engine):
 
 async def test_the_stored_day_counts_and_is_not_tried_again(rig, engine):
     gateway = await rig.gateway(engine, tenants=limited(tokens_per_day=100))
-    gateway.inner.ledger._on_read = lambda *_: None  # or the real store would say otherwise
-    gateway.inner.quotas.hear_day("2020-01-01", {"a": 100})
+    spending, today = gateway.inner.ledger.spending, int(time.time() // 86400)
+    spending.raise_to(Spending(today - 1, {"a": 100}))
     assert await statuses(gateway) == [200]
-    gateway.inner.quotas.hear_day(today(), {"a": 100})
+    spending.raise_to(Spending(today, {"a": 100}))
     with pytest.raises(openai.RateLimitError) as refusal:
         await gateway.sdk("sk-a").with_options(max_retries=2).chat.completions.create(**chat())
     assert refusal.value.code == refusal.value.type == "insufficient_quota"

@@ -15,8 +15,9 @@ from warmgate.engine.config import file_watch
 from warmgate.engine.config.config_file import load_config
 from warmgate.engine.config.file_watch import FileWatch, Poller
 from warmgate.gateway.errors import Refusal
+from warmgate.gateway.tenants.caller import ANYONE
 from warmgate.gateway.tenants.keys import Keys
-from warmgate.routing.protocol.tenants import DEFAULT_TENANT, RANK, TenantLimits
+from warmgate.routing.protocol.tenants import RANK, TenantLimits
 
 MODELS, NAMES = ("chat", "chat-large", "embed"), ("team", "team2", "default", "ops")
 LIMITS = TenantLimits.__struct_fields__
@@ -48,7 +49,8 @@ class World:
 
     def _rights_of(self, key):
         try:
-            own = key and self.keys.tenant_of(key) if self.keys.required else DEFAULT_TENANT
+            caller = key and self.keys.caller_of(key) if self.keys.required else ANYONE
+            own = caller and caller.tenant
         except Refusal:
             own = None
         if not own:
@@ -145,7 +147,7 @@ def test_of_a_key_file_only_a_stump_is_left_out(tmp_path, text, keys):
     (file := tmp_path / "keys").write_text("sk-old-one\n0123456789abcdef\n")
     gate = Keys({"WARMGATE_API_KEYS_FILE": str(file)}, Poller)
     gate.take_file(text.encode())
-    assert [word for word in text.split() if gate.tenant_of(word)] == keys
+    assert [word for word in text.split() if gate.caller_of(word)] == keys
 
 
 async def test_a_key_in_two_places_is_refused_and_stays_so_once_revoked(rig, engine):

@@ -145,25 +145,25 @@ def test_a_gateway_beyond_loopback_stays_shut_when_the_file_loses_its_tenants():
     keys = Keys({}, Poller, (tenant("a"),))
     keys.check_exposure("0.0.0.0", no_auth=False)
     keys.set_tenants(())
-    assert keys.required and not keys.tenant_of("sk-a")
+    assert keys.required and not keys.caller_of("sk-a")
 
 
-def test_a_key_is_not_called_wrong_before_the_controller_has_sent_the_tenants():
+async def test_a_key_is_not_called_wrong_before_the_controller_has_sent_the_tenants():
     class Http:
         headers = as_("a")
 
     keys = Keys(OLD_KEY, Poller, None)
     with pytest.raises(Refusal) as refusal:
-        authenticate(keys, Http)
+        await authenticate(keys, Http)
     assert refusal.value.status == 503
     keys.set_tenants((tenant("a"),))
-    assert authenticate(keys, Http).name == "a"
+    assert (await authenticate(keys, Http)).tenant.name == "a"
 
 
 def test_the_clusters_token_is_no_tenants_key():
     token = TOKEN["WARMGATE_CLUSTER_TOKEN"]
     keys = Keys(TOKEN, Poller, (tenant("a", keys=[key_hash(token), *entry("a")["keys"]]),))
-    assert keys.tenant_of("sk-a") and not keys.tenant_of(token)
+    assert keys.caller_of("sk-a") and not keys.caller_of(token)
 
 
 async def test_without_tenants_a_client_says_what_it_likes_to_the_engine(gateway, engine):

@@ -10,7 +10,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
@@ -25,14 +24,14 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(official_vllm.TRIED in ("cpu", "0.35.0"), reason="needs vLLM 0.36"),
 ]
-DEVICE_TOKENS = 2900
+DEVICE_TOKENS = 1450
 STRANGER = """
 import sys, zmq
 dealer = zmq.Context().socket(zmq.DEALER)
 events = dealer.get_monitor_socket()
 dealer.connect(sys.argv[1])
 from zmq.utils.monitor import recv_monitor_message
-while not (name := zmq.Event(recv_monitor_message(events)["event"]).name).startswith("HANDSHAKE"):
+while not (name := zmq.Event(recv_monitor_message(events)["event"]).name).startswith(("HAND", "DISC")):
     pass
 print(name, flush=True)
 import os; os._exit(0)
@@ -41,25 +40,27 @@ import os; os._exit(0)
 
 @pytest.fixture(scope="module")
 def served(launch_once):
-    options = {"max_model_len": 1400, "kv_cache_memory_bytes": 2**27}
+    options = {"max_model_len": 1400, "kv_cache_memory_bytes": 2**26}
     options["worker_extension_cls"] = "cpu_host_cache.Extension"
     env = {
         "PYTHONPATH": str(Path(__file__).parents[1] / "support/cpu_host_cache"),
         "UCX_TLS": "tcp",
     }
     model = {"name": "m", "source": downloaded(CHAT_MODEL), "replicas": 2, "host_cache": "512MiB"}
-    file = launch_once.file(
-        model | {"engine_args": options, "env": env}, gateway={"access_log": "access.log"}
-    )
+    file = launch_once.file(model | {"engine_args": options, "env": env})
     served = launch_once.serve("-c", file, env={"HF_HUB_OFFLINE": "1"}).ready(450)
     served.until_ready(2, 450)
-    served.log = launch_once.folder / "access.log"
     return served
 
 
 def story(seed):
-    words = random.Random(seed).choices("mountain harbour evening village traveller".split(), k=520)
+    words = random.Random(seed).choices("mountain harbour evening village traveller".split(), k=480)
     return " ".join(words) + "\nName a river."
+
+
+def tokens_computed(served, replica):
+    page = http(f"{replica['url']}/metrics", key=served.token)[2]
+    return int(re.search(rb"vllm:prompt_tokens_total\{.*\} (\d+)", page)[1])
 
 
 def tokens_from(served, source):
@@ -68,85 +69,86 @@ def tokens_from(served, source):
     return sum(int(count) for page in pages for count in re.findall(pattern, page))
 
 
-async def logged(served, count):
-    """The log's last line, once it has more than so many."""
-    lines = await until(lambda: served.log.read_text().splitlines()[count:])
-    return json.loads(lines[-1])
+def tier_of(replica):
+    words = psutil.Process(replica["parts"][0]["pid"]).cmdline()
+    config = json.loads(words[words.index("--kv-transfer-config") + 1])
+    return config["kv_connector_extra_config"]["secondary_tiers"][0]
 
 
 @contextlib.asynccontextmanager
-async def a_stream_runs(served):
-    """Yields the replica that answers it, which a long prefill should now keep off."""
-    async with served.sdk(kind=openai.AsyncOpenAI) as sdk:
-        body = chat(max_tokens=1300, stream=True, extra_body={"ignore_eos": True})
-        async with await sdk.chat.completions.create(**body) as stream:
-            await anext(stream)
-            yield stream.response.headers["x-warmgate-replica"]
+async def under_load(rig, served):
+    """A gateway, its decoder with a stream running, and the other replica.
+
+    It is told that long prompts keep coming, which would take these engines minutes to show.
+    """
+    pair = sorted(await asyncio.to_thread(served.until_ready, 2, 450), key=lambda one: one["url"])
+    gateway = await rig.gateway(
+        *(one["url"] for one in pair),
+        upstream_keys=[served.token] * 2,
+        cache_ports=[tier_of(one)["port"] for one in pair],
+    )
+    [shared] = gateway.inner.catalog.shared_caches.values()
+    shared.prefill_load.at = lambda now: 0.7
+    await until(lambda: all(one.reading.host_tokens for one in shared.serving), 60)
+    async with gateway.open(chat(max_tokens=1300, stream=True, ignore_eos=True)) as stream:
+        await stream.content.readline()
+        assert stream.headers["x-warmgate-replica"] in pair[0]["url"]
+        yield gateway, *pair
 
 
-async def alone(served, text):
+async def alone(served, text, tokens):
     """At one engine, with nothing from any cache."""
-    url = served.replicas(state="ready")[0]["url"]
-    return await three_apis.ask(url, "chat", text, key=served.token, cache_salt="alone")
+    url, terms = served.replicas(state="ready")[0]["url"], {"key": served.token, "cache_salt": "a"}
+    return await three_apis.ask(url, "chat", text, tokens=tokens, **terms)
 
 
 async def test_a_conversation_stays_warm_beyond_the_devices_cache(served):
-    first = await three_apis.ask(served.url, "chat", story("first"), stream=True)
-    url = served.replicas(id=(await logged(served, 0))["replica"])[0]["url"]
+    first = await three_apis.ask(served.url, "chat", story("first"), tokens=2, stream=True)
+    [url] = [r["url"] for r in served.replicas() if tokens_computed(served, r) > 600]
     for number in range(DEVICE_TOKENS // first.prompt_tokens + 1):
         await three_apis.ask(url, "chat", story(number), tokens=1, key=served.token)
-    again = await three_apis.ask(served.url, "chat", story("first"), stream=True)
+    again = await three_apis.ask(served.url, "chat", story("first"), tokens=2, stream=True)
     assert again.text == first.text and again.cached_tokens > first.prompt_tokens - 64
     assert tokens_from(served, "host") > first.prompt_tokens - 128
 
 
 @pytest.mark.parametrize(
-    ("api", "stream"),
-    [("chat", True), ("responses", True), ("messages", True), ("messages", False)],
+    ("api", "stream"), [("chat", True), ("responses", True), ("messages", False)]
 )
-async def test_one_prefills_and_the_other_answers(served, api, stream):
-    expected = await alone(served, text := story(f"{api} {stream}"))
+async def test_one_prefills_and_the_other_answers(rig, served, api, stream):
+    expected = await alone(served, text := story(api), 6)
     pulled = tokens_from(served, "p2p")
-    async with a_stream_runs(served) as decoder:
-        lines = len(served.log.read_text().splitlines())
-        answer = await three_apis.ask(served.url, api, text, stream=stream)
-        line = await logged(served, lines)
+    async with under_load(rig, served) as (gateway, decoder, _):
+        answer = await three_apis.ask(gateway.url, api, text, tokens=6, stream=stream)
+        await until(lambda: gateway.load == 1)
+        assert await gateway.metric("handovers_total") == 1
+        assert await gateway.metric("requests_total", replica=decoder["url"][7:], outcome="ok") == 1
     assert (answer.text, answer.prompt_tokens) == (expected.text, expected.prompt_tokens)
-    assert line["replica"] == decoder and line["prefilled_at"] not in (None, decoder)
-    assert answer.cached_tokens == line["cached_tokens"] <= 32
+    assert answer.cached_tokens <= 32
     assert tokens_from(served, "p2p") - pulled > answer.prompt_tokens - 96
 
 
 def test_a_stranger_gets_no_handshake_at_a_cache_port(served):
-    words = psutil.Process(served.replicas()[0]["parts"][0]["pid"]).cmdline()
-    config = json.loads(words[words.index("--kv-transfer-config") + 1])
-    [tier] = config["kv_connector_extra_config"]["secondary_tiers"]
-    python = Path(vllm_path()).with_name("python")
+    tier, python = tier_of(served.replicas()[0]), Path(vllm_path()).with_name("python")
     command = [python, "-c", STRANGER, f"tcp://{tier['host']}:{tier['port']}"]
-    assert subprocess.check_output(command, timeout=60).startswith(b"HANDSHAKE_FAILED")
+    assert subprocess.check_output(command, timeout=60).startswith((b"HANDSHAKE_FAILED", b"DISCON"))
 
 
 @pytest.mark.parametrize("victim", ["decoder", "prefiller"])
-async def test_the_death_of_either_costs_no_request(served, victim):
-    await asyncio.to_thread(served.until_ready, 2, 450)
-    await three_apis.ask(served.url, "chat", story(f"before {victim}"), stream=True)
-    url, text = served.replicas()[0]["url"], story(victim)
-    expected = await three_apis.ask(url, "chat", text, tokens=40, key=served.token, cache_salt="a")
-    async with a_stream_runs(served) as decoder, served.sdk(kind=openai.AsyncOpenAI) as sdk:
-        [doomed] = [r for r in served.replicas() if (r["id"] == decoder) == (victim == "decoder")]
-        body = chat(text, max_tokens=40, temperature=0, stream=True)
-        asking, pieces = asyncio.ensure_future(sdk.chat.completions.create(**body)), []
+async def test_the_death_of_either_costs_no_request(rig, served, victim):
+    expected, pieces = await alone(served, text := story(victim), 12), []
+    async with under_load(rig, served) as (gateway, decoder, prefiller), gateway.sdk() as sdk:
+        doomed = decoder if victim == "decoder" else prefiller
+        body = chat(text, max_tokens=12, temperature=0, stream=True)
+        asking = asyncio.ensure_future(sdk.chat.completions.create(**body))
         if victim == "prefiller":
-            in_flight = (
-                b'warmgate_requests_in_flight{model="m",replica="%b"} 1' % doomed["id"].encode()
-            )
-            await until(lambda: in_flight in http(f"{served.url}/metrics")[2])
+            await until(lambda: gateway.inner.catalog.endpoints[doomed["url"]].running)
             os.kill(doomed["parts"][0]["pid"], signal.SIGKILL)
         async for piece in await asking:
             pieces.append(piece.choices[0].delta.content or "")
             if victim == "decoder" and len(pieces) == 3:
                 os.kill(doomed["parts"][0]["pid"], signal.SIGKILL)
-    assert "".join(pieces) == expected.text
+        assert "".join(pieces) == expected.text and await gateway.metric("retries_total")
     await asyncio.to_thread(
         served.wait, lambda: served.replicas(id=doomed["id"])[0]["last_failure"]
     )

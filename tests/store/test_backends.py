@@ -30,10 +30,10 @@ ODD = '"a",[b]:c\'; DROP TABLE usage; \n\\ é\U0001f600'
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def ledger_of(url, folder, now=lambda: NOON, on_read=lambda *_: None):
+def ledger_of(url, folder, now=lambda: NOON):
     store = Store(folder / "state")
     store.apply(Table(store=url, responses=ResponseSettings(1)))
-    return Ledger(store, on_read, now)
+    return Ledger(store, now)
 
 
 async def test_a_write_can_be_repeated_or_come_late(backend):
@@ -126,15 +126,14 @@ async def test_the_file_is_private_and_a_damaged_one_is_named(tmp_path):
 
 
 async def test_gateways_add_up_and_each_day_is_its_own(store_url, backend, tmp_path):
-    now, heard = [NOON], []
-    listeners = lambda *told: heard.append(told), lambda *_: None
-    ledgers = [ledger_of(store_url, tmp_path, lambda: now[0], one) for one in listeners]
+    now = [NOON]
+    ledgers = [ledger_of(store_url, tmp_path, lambda: now[0]) for _ in range(2)]
     for ledger in ledgers:
         for number in range(1500):
             ledger.add(Usage(f"t{number}", "m", 1, 7, 1, 2))
     await asyncio.gather(*(ledger.step() for ledger in ledgers))
     await ledgers[0].step()
-    assert heard[-1] == (DAY, {f"t{number}": 18 for number in range(1500)})
+    assert ledgers[0].spending.tokens == {f"t{number}": 18 for number in range(1500)}
     now[0] += 86400 / 2
     ledgers[1].add(Usage("t0", "m", 1, 1, 0, 1, 1))
     await asyncio.gather(*(ledger.close() for ledger in ledgers))
@@ -225,8 +224,9 @@ async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
             calls["read"] += 1
             return [Usage("a", "m")] * rows
 
-    store = SimpleNamespace(is_on=True, backend=Counting(), state_folder=Path("/none"), config="")
-    ledger = Ledger(store, lambda *_: None, lambda: NOON)
+    store = SimpleNamespace(is_on=True, backend=Counting(), state_folder=Path("/none"))
+    store.has_budgets = False
+    ledger = Ledger(store, lambda: NOON)
     ledger._adopted_for = "counting"  # A thread would not follow virtual time.
     ledger.add(Usage("a", "m", 1, 5, 0, 1))
     with pytest.raises(TimeoutError):
@@ -235,7 +235,7 @@ async def test_many_rows_are_read_more_seldom_and_written_as_often(rows, reads):
 
 
 async def test_without_a_store_tokens_are_counted_for_the_metrics_alone(tmp_path):
-    ledger = Ledger(store := Store(tmp_path), lambda *_: None)
+    ledger = Ledger(store := Store(tmp_path))
     for _ in range(1000):
         ledger.add(Usage("a", "m", 1, 5, 2, 1))
     store.apply(Table(responses=ResponseSettings(1)))
@@ -274,16 +274,16 @@ async def test_a_closed_day_keeps_only_its_sums(valkey, tmp_path):
 
 
 async def test_counts_outlive_restarts_while_the_store_is_away(valkey, tmp_path):
-    first, heard = ledger_of(valkey.url, tmp_path), []
+    first = ledger_of(valkey.url, tmp_path)
     first.add(Usage("a", "m", 1, 10))
     await first.step()
     valkey.client.save()
     valkey.kill()
     first.add(Usage("a", "m", 1, 20))
     await first.step()  # It is never closed, as after kill -9.
-    second = ledger_of(valkey.url, tmp_path, on_read=lambda *told: heard.append(told))
+    second = ledger_of(valkey.url, tmp_path)
     await second.step()
-    assert heard[-1] == (DAY, {"a": 30}) and second.unwritten == 1
+    assert second.spending.tokens == {"a": 30} and second.unwritten == 1
     second.add(Usage("a", "m", 1, 40))
     await second.close()
     stranger = ledger_of(valkey.url.replace("/0", "/1"), tmp_path)

@@ -115,7 +115,7 @@ async def test_the_report(launch, tmp_path, valkey):
     ]
     since = warmgate("usage", "-c", file, "--since", "2026-01-02", "--json", env=env)
     counts = {"prompt_tokens": 1200, "cached_tokens": 0, "completion_tokens": 5}
-    row = {"tenant": "b", "model": "m", "day": "2026-01-02", "requests": 1, **counts}
+    row = {"tenant": "b", "model": "m", "day": "2026-01-02", "requests": 1, **counts, "cost": None}
     assert json.loads(since.stdout) == {"usage": [row | {"estimated_requests": 1}]}
     wrong = warmgate("usage", "--since", "yesterday")
     assert wrong.returncode == 2 and "YYYY-MM-DD" in wrong.stderr

@@ -125,6 +125,7 @@ class Rig:
         wait=True,
         routes=(),
         cache_ports=(),
+        sections=None,
         **limits,
     ):
         listener = listener or socket.create_server(("127.0.0.1", 0))
@@ -136,6 +137,7 @@ class Rig:
             tenants=tuple(tenants),
             store=store,
             responses=keep_days and ResponseSettings(keep_days),
+            **sections or {},
         )
         urls = [parse_url(getattr(upstream, "url", upstream)) for upstream in upstreams]
         discovery = Discovery(

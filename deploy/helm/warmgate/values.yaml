@@ -100,6 +100,16 @@ service:
   port: 8000
   annotations: {}
 
+# A Secret of the type kubernetes.io/tls, as cert-manager makes. Gateways follow its changes.
+tls:
+  secretName: ""
+
+ingress:
+  host: ""  # with one, there is an Ingress
+  className: ""
+  annotations: {}
+  tlsSecretName: ""  # the default is tls.secretName
+
 serviceAccount:
   create: true
   name: ""  # the default is the release's, or `default` without `create`
@@ -128,3 +138,4 @@ monitoring:
   scrapeConfig: false  # the controller and the engines
   labels: {}
   interval: 30s
+  tlsConfig: {}  # with tls: at least the `serverName` of its certificate

@@ -6,7 +6,9 @@ from .vllm import VllmServer
 __all__ = ["VLLM", "OpenAIServer", "kind_of"]
 
 _PLAIN, VLLM = OpenAIServer(), VllmServer()
-_BY_OWNER = dict.fromkeys(("sglang", "llamacpp", "openai", "openai-internal", "system"), _PLAIN)
+_BY_OWNER = dict.fromkeys(
+    ("sglang", "llamacpp", "openai", "openai-internal", "system", "hosted"), _PLAIN
+)
 
 
 def kind_of(owned_by: object) -> OpenAIServer:

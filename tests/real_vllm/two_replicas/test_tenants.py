@@ -17,8 +17,8 @@ def cached_tokens(usage):
 
 
 def test_only_its_owner_hits_a_private_prefix(served, launch):
-    tenants = [entry("a", private_cache=True, priority="high"), entry("b", priority="low")]
-    file = launch.file(tenants=[*tenants, entry("c")])
+    sharing = [entry("b", private_cache=False, priority="low"), entry("c", private_cache=False)]
+    file = launch.file(tenants=[entry("a", priority="high"), *sharing])
     engine = served.replicas(state="ready")[0]["url"]  # an earlier test may have killed the other
     proxy = launch.proxy([engine], "-c", file, env={"WARMGATE_UPSTREAM_KEYS": served.token})
     for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):

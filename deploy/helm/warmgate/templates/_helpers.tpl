@@ -26,7 +26,12 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "warmgate.file" -}}
-{{- if kindIs "string" .Values.config }}{{ .Values.config }}
+{{- if .Values.tls.secretName }}
+{{- $given := .Values.config | default dict }}
+{{- $file := kindIs "string" $given | ternary (toString $given | fromYaml) (deepCopy $given) }}
+{{- $tls := dict "cert" "/etc/warmgate-tls/tls.crt" "key" "/etc/warmgate-tls/tls.key" }}
+{{- toYaml (set $file "gateway" (set ($file.gateway | default dict) "tls" $tls)) }}
+{{ else if kindIs "string" .Values.config }}{{ .Values.config }}
 {{- else if .Values.config }}{{ toYaml .Values.config }}
 {{ end }}
 {{- end }}

@@ -39,6 +39,10 @@ imagePullSecrets:
     secretName: {{ quote $secret.name }}
     items: [{key: {{ quote $secret.key }}, path: api-keys}]
 {{- end }}
+{{- with .root.Values.tls.secretName }}
+- name: tls
+  secret: {secretName: {{ quote . }}}
+{{- end }}
 {{- with .pod.volumes }}
 {{ toYaml . }}
 {{- end }}
@@ -51,6 +55,9 @@ imagePullSecrets:
 {{- $secrets := merge (dict "WARMGATE_CLUSTER_TOKEN" "clusterToken") (.secrets | default dict) }}
 {{- $env := dict }}
 {{- $mounts := concat (.mounts | default list) ($values.gateway.volumeMounts | default list) }}
+{{- if $values.tls.secretName }}
+{{- $mounts = append $mounts (dict "name" "tls" "mountPath" "/etc/warmgate-tls" "readOnly" true) }}
+{{- end }}
 {{- if $values.noAuth }}
 {{- $command = append $command "--no-auth" }}
 {{- else if include "warmgate.secret" (list .root "apiKeys") }}

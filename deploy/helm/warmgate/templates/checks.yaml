@@ -33,16 +33,26 @@
 {{- if and (or $hasKeys $file.tenants) (or $values.monitoring.podMonitor $values.monitoring.scrapeConfig) (not (include "warmgate.secret" (list . "metricsKey"))) }}
 {{- fail "With keys or tenants, monitoring needs secrets.metricsKey: an admin's key, for Prometheus." }}
 {{- end }}
+{{- if and $values.tls.secretName (or $values.monitoring.podMonitor $values.monitoring.scrapeConfig) (not $values.monitoring.tlsConfig) }}
+{{- fail "With tls, monitoring needs monitoring.tlsConfig: Prometheus asks pods by their address, so give it the certificate's serverName." }}
+{{- end }}
+{{- $own := list }}
+{{- range $file.models }}
+{{- if not (and (kindIs "map" .) .url) }}{{ $own = append $own . }}
+{{- else if and .key (not (regexMatch `^\$\{\w+\}$` (toString .key))) }}
+{{- fail "A model's key would show in the ConfigMap. Write key: ${NAME}, and give NAME a secretKeyRef in pod.env." }}
+{{- end }}
+{{- end }}
 
 {{- if eq $values.mode "proxy" }}
-{{- if not (or $values.proxy.selector $values.proxy.upstreams) }}
+{{- if not (or $values.proxy.selector $values.proxy.upstreams $file.models) }}
 {{- fail "mode=proxy needs proxy.selector or proxy.upstreams." }}
 {{- end }}
-{{- if or $file.models $values.workers $values.autoscaling.enabled $values.faultTolerance.redisAddress }}
+{{- if or $own $values.workers $values.autoscaling.enabled $values.faultTolerance.redisAddress }}
 {{- fail "mode=proxy starts no Ray and no model. Leave out config.models, workers, autoscaling and faultTolerance." }}
 {{- end }}
 {{- else }}
-{{- if not $file.models }}
+{{- if not $own }}
 {{- fail "config lists no models. Write them in the values, or use --set-file config=warmgate.yaml." }}
 {{- end }}
 {{- $canGrow := false }}

@@ -1,4 +1,4 @@
-{{- if .Values.config }}
+{{- if include "warmgate.file" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

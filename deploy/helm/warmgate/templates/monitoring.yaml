@@ -1,5 +1,6 @@
 {{- $monitoring := .Values.monitoring }}
 {{- $key := include "warmgate.secret" (list . "metricsKey") }}
+{{- $tls := and .Values.tls.secretName (toJson $monitoring.tlsConfig) }}
 {{- if $monitoring.podMonitor }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -14,6 +15,10 @@ spec:
   podMetricsEndpoints:
     - port: http
       path: /metrics
+      {{- with $tls }}
+      scheme: https
+      tlsConfig: {{ . }}
+      {{- end }}
       interval: {{ $monitoring.interval }}
       {{- with $key }}
       authorization:
@@ -33,13 +38,20 @@ metadata:
   labels: {{- include "warmgate.labels" . | nindent 4 }}
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
+  {{- with $tls }}
+  scheme: HTTPS
+  tlsConfig: {{ . }}
+  {{- end }}
   scrapeInterval: {{ $monitoring.interval }}
   {{- with $key }}
   authorization:
     credentials: {{ . }}
   {{- end }}
   httpSDConfigs:
-    - url: http://{{ include "warmgate.host" (list . "gateways") }}:8000/metrics/targets
+    - url: http{{ if $tls }}s{{ end }}://{{ include "warmgate.host" (list . "gateways") }}:8000/metrics/targets
+      {{- with $tls }}
+      tlsConfig: {{ . }}
+      {{- end }}
       refreshInterval: {{ $monitoring.interval }}
       {{- with $key }}
       authorization:
