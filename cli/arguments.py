@@ -65,6 +65,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         ("doctor", _doctor, "check every node, and say what to mend"),
         ("down", _down, "stop all replicas and gateways"),
         ("key", _key, "make a tenant's API key, and its line for the file"),
+        ("batch", _batch, "run a file of requests in OpenAI's Batch format, at low priority"),
         ("bench", _bench, "replay a workload against OpenAI-compatible URLs"),
         ("install-vllm", _install, "install the right vLLM for this machine"),
     ):
@@ -252,6 +253,23 @@ def _key(parser: Parser) -> None:
     parser.add_argument("--expires", type=_day, metavar="DAY", help="its last, as YYYY-MM-DD")
 
 
+def _batch(parser: Parser) -> None:
+    parser.epilog = "Its key is the first of WARMGATE_API_KEYS. If it stops, run it again to go on."
+    parser.add_argument("input", type=Path, metavar="IN", help="one request on each line")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="one answer on each line"
+    )
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    parser.add_argument(
+        "--patience",
+        type=_positive,
+        default=600.0,
+        metavar="SECONDS",
+        help="how long to wait for a gateway or a model that is away (default: 600)",
+    )
+    parser.add_argument("--retry-failed", action="store_true", help="send failed requests again")
+
+
 def _bench(parser: Parser) -> None:
     parser.add_argument(
         "--url", required=True, action="append", metavar="URL,URL", help="each request picks one"
@@ -276,6 +294,14 @@ def _bench(parser: Parser) -> None:
         kind = _whole(0 if flag == "--system-tokens" else 1, 10**7)
         summary = f"{summary} (default: {default})"
         chats.add_argument(flag, type=kind, default=default, metavar="N", help=summary)
+    search = parser.add_argument_group("the highest rate that meets a target")
+    search.add_argument("--find-rate", action="store_true", help="search for it")
+    for flag, summary in (
+        ("--ttft-p95", "the target for the time to the first token"),
+        ("--itl-p95", "a target for the time between tokens"),
+        ("--step-seconds", "for each rate (default: 20 times --ttft-p95, and at least 30)"),
+    ):
+        search.add_argument(flag, type=_positive, metavar="SECONDS", help=summary)
     parser.add_argument("--seed", type=int, help="repeats a run's text (default: new text)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf")
     _json(parser)

@@ -1,0 +1,5 @@
+"""warmgate batch"""
+
+from .command import run
+
+__all__ = ["run"]
