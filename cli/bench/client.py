@@ -2,8 +2,9 @@
 
 import random
 import time
+from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 import orjson
@@ -21,6 +22,7 @@ class Result:
     replica: str | None = None
     error: str | None = None
     text: str = ""
+    gaps: "array[float]" = field(default_factory=lambda: array("f"))  # seconds between tokens
 
 
 class Client:
@@ -72,6 +74,7 @@ class Client:
 
 async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
     result.error = "the stream ended without [DONE]"
+    last_token = None
     async for line in reply.content:
         if not line.startswith(b"data:"):
             continue
@@ -88,6 +91,11 @@ async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
             is_token = choice.get("finish_reason") or any(delta.values())
             if is_token and result.first_token is None:
                 result.first_token = time.monotonic() - result.started
+            if any(delta.values()):
+                now = time.monotonic()
+                if last_token is not None:
+                    result.gaps.append(now - last_token)
+                last_token = now
             result.text += delta.get("content") or ""
         if usage := event.get("usage"):
             result.prompt_tokens = usage.get("prompt_tokens") or 0

@@ -15,11 +15,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ...gateway.tenants.keys import KEYS_VARIABLE
 from ...gateway.upstream.pool import describe_failure
-from ...routing.protocol.secrets import split_secrets
 from ..failure import BadUsage, Failure
 from ..listening import urls
-from . import report
+from . import rate_report, report
 from .client import Client, Result
+from .connect import allow_many_connections, headers
+from .find_rate import FEWEST_REQUESTS, find_rate, step_seconds
+from .paced import PacedChats, PacedTrace, own_rate
+from .search import Step, Target
 from .trace import Row, read_trace
 from .workloads import Chats, replay
 
@@ -36,7 +39,14 @@ def run(args: argparse.Namespace) -> int:
         raise BadUsage(
             "--requests and --speed go with --trace. Size chats with --chats and --turns."
         )
+    if args.find_rate and not args.ttft_p95:
+        raise BadUsage("--find-rate needs a target for the first token, such as --ttft-p95 2.")
+    if not args.find_rate and (args.ttft_p95 or args.itl_p95 or args.step_seconds):
+        raise BadUsage("--ttft-p95, --itl-p95 and --step-seconds go with --find-rate.")
     trace = read_trace(args.trace, args.requests) if args.trace else None
+    allow_many_connections()
+    if args.find_rate:
+        return _run_search(args, bases, trace)
     results = uvloop.run(_measure(args, bases, trace))
     found = report.figures(results)
     if args.json:
@@ -48,26 +58,71 @@ def run(args: argparse.Namespace) -> int:
     return 1 if found["failed"] else 0
 
 
+def _run_search(
+    args: argparse.Namespace, bases: Sequence[str], trace: Sequence[tuple[float, Row]] | None
+) -> int:
+    target, trace_rate = Target(args.ttft_p95, args.itl_p95), own_rate(trace) if trace else None
+    steps = uvloop.run(_search(args, bases, trace, target))
+    found = rate_report.figures(steps, target, trace_rate)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    else:
+        rate_report.print_figures(found)
+    if args.plot:
+        rate_report.plot(found, args.plot)
+    return 1 if found["rate"] is None or found["obstacle"] else 0
+
+
 def _can_write(path: Path) -> bool:
     if path.exists():
         return path.is_file() and os.access(path, os.W_OK)
     return path.parent.is_dir() and os.access(path.parent, os.W_OK)
 
 
+def _seed(args: argparse.Namespace) -> int:
+    # New text by default: or a second run would find the first one's in the caches.
+    return random.getrandbits(32) if args.seed is None else int(args.seed)
+
+
+def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=headers(),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
+    )
+
+
+def _chats(args: argparse.Namespace) -> Chats:
+    sizes = args.system_tokens, args.turn_tokens, args.reply_tokens
+    return Chats(args.chats, args.turns, *sizes, args.concurrency)
+
+
+async def _search(
+    args: argparse.Namespace,
+    bases: Sequence[str],
+    trace: Sequence[tuple[float, Row]] | None,
+    target: Target,
+) -> list[Step]:
+    seconds = args.step_seconds or step_seconds(target)
+    # A lower rate makes a step longer, so the search goes there only if it must.
+    first_rate = max(FEWEST_REQUESTS / seconds, own_rate(trace) * args.speed if trace else 0)
+    async with _session() as session:
+        models = [await _find_model(session, base, args.model) for base in bases]
+        return await find_rate(
+            lambda seed: Client(session, bases, models[0], seed),
+            lambda seed: PacedTrace(trace, seed) if trace else PacedChats(_chats(args), seed),
+            target,
+            first_rate,
+            seconds,
+            _seed(args),
+        )
+
+
 async def _measure(
     args: argparse.Namespace, bases: Sequence[str], trace: Sequence[tuple[float, Row]] | None
 ) -> list[Result]:
-    # New text by default: or a second run would find the first one's in the caches.
-    seed = random.getrandbits(32) if args.seed is None else args.seed
-    keys = split_secrets(os.environ.get(KEYS_VARIABLE, ""))
-    headers = {"Content-Type": "application/json"}
-    if keys:
-        headers["Authorization"] = f"Bearer {keys[0]}"
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers=headers,
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
-    ) as session:
+    seed = _seed(args)
+    async with _session() as session:
         models = [await _find_model(session, base, args.model) for base in bases]
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
@@ -77,8 +132,7 @@ async def _measure(
             if trace:
                 await replay(client, trace, args.speed, seed)
             else:
-                sizes = args.system_tokens, args.turn_tokens, args.reply_tokens
-                await Chats(args.chats, args.turns, *sizes, args.concurrency).hold(client, seed)
+                await _chats(args).hold(client, seed)
     return client.results
 
 
