@@ -26,15 +26,15 @@ pytestmark = [
 ]
 DEVICE_TOKENS = 1450
 STRANGER = """
-import sys, zmq
-dealer = zmq.Context().socket(zmq.DEALER)
+import os, sys, zmq
+from zmq.utils.monitor import recv_monitor_message
+dealer, name = zmq.Context().socket(zmq.DEALER), ""
 events = dealer.get_monitor_socket()
 dealer.connect(sys.argv[1])
-from zmq.utils.monitor import recv_monitor_message
-while not (name := zmq.Event(recv_monitor_message(events)["event"]).name).startswith(("HAND", "DISC")):
-    pass
+while not name.startswith(("HAND", "DISC")):
+    name = zmq.Event(recv_monitor_message(events)["event"]).name
 print(name, flush=True)
-import os; os._exit(0)
+os._exit(0)
 """
 
 

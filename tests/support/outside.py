@@ -83,9 +83,8 @@ class Provider:
             return _error(401, f"Wrong key: {request.headers.get('Authorization')}")
         if self.instead or request.path != f"{self._base}/chat/completions":
             return _error(*self.instead or (404, "No such route"))
-        names = [
-            name for name, _ in json.loads(text := await request.read(), object_pairs_hook=list)
-        ]
+        text = await request.read()
+        names = [name for name, _ in json.loads(text, object_pairs_hook=list)]
         body = json.loads(text)
         strange = (set(names) - self.FIELDS) | ({n.lower() for n in request.headers} - self.HEADERS)
         if strange or len(names) != len(body) or body["model"] != "theirs":
