@@ -56,9 +56,11 @@ def parse(words: list[str]) -> argparse.Namespace:
         ("serve", _serve, "start models, and a gateway on every node"),
         ("proxy", _proxy, "run a gateway in front of servers that already run"),
         ("gateway", _gateway, "run a gateway that follows a controller, as a sidecar"),
+        ("check", _check, "find the mistakes in a file, with no cluster and no secrets"),
         ("plan", _plan, "show what would run where and what would restart, or why not"),
         ("status", _status, "show nodes, models and replicas, with their load"),
         ("usage", _usage, "show the tokens used and their cost"),
+        ("why", _why, "tell why a recent request was slow, failed or missed the cache"),
         ("logs", _logs, "show an engine's output"),
         ("restart", _restart, "let a replica finish its requests, and start it again"),
         ("drain", _drain, "move every replica off a node, and keep it empty"),
@@ -210,6 +212,23 @@ def _usage(parser: Parser) -> None:
     output.add_argument("--csv", action="store_true", help="print CSV")
 
 
+def _check(parser: Parser) -> None:
+    parser.add_argument("-c", "--config", type=Path, metavar="FILE", required=True)
+
+
+def _url(parser: Parser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+
+
+def _why(parser: Parser) -> None:
+    parser.epilog = "Its key is the first of WARMGATE_API_KEYS."
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("id", nargs="?", metavar="REQUEST_ID", help="from the header x-request-id")
+    which.add_argument("--slowest", action="store_true", help="list the slowest recent requests")
+    _url(parser)
+    _json(parser)
+
+
 def _logs(parser: Parser) -> None:
     parser.add_argument("replica", metavar="REPLICA", help="an id from `warmgate status`")
     parser.add_argument("--rank", type=_whole(0, 1024), default=0, help="which of its parts")
@@ -259,7 +278,7 @@ def _batch(parser: Parser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="one answer on each line"
     )
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    _url(parser)
     parser.add_argument(
         "--patience",
         type=_positive,

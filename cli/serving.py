@@ -97,7 +97,10 @@ async def _control(start: Start, signalled: asyncio.Event) -> None:
         start_gateways = not args.no_gateways
         keys, host = _client_keys(), start.file.config.gateway.host
         only = not (keys or args.no_auth or is_loopback(host))
-        options = Options(port, tokens, bool(private), start_gateways, args.no_auth, keys, only)
+        tracing = {name: os.environ[name] for name in os.environ if name.startswith("OTEL_")}
+        options = Options(
+            port, tokens, bool(private), start_gateways, args.no_auth, keys, only, tracing
+        )
         controller = Controller(start.file, options, ray, leadership)
         start.expect_to_last(True)
         server = ControlServer(controller, tokens)

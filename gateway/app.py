@@ -1,35 +1,40 @@
 """Puts a gateway's parts together, and takes each request to the one that answers it."""
 
 import hashlib
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import aiohttp
 from aiohttp import web
 from msgspec.structs import replace
 
 from ..routing.balance.router import Router
+from ..routing.protocol.peer_messages import Topic
 from ..routing.protocol.table import Limits, ReplicaEntry, Table
 from .cluster.adapters import Adapters
 from .cluster.catalog import Catalog
 from .cluster.descriptors import Descriptors
 from .cluster.outbox import Outbox
 from .cluster.peers import Peers
+from .cluster.questions import Questions, Source
 from .cluster.queues import Queues
 from .errors import Refusal
 from .observe.access_log import AccessLog
 from .observe.adapter_counts import AdapterCounts
 from .observe.metrics import Metrics
 from .observe.overview import Overview
-from .observe.record import outcome_of_refusal
+from .observe.recent import Recent
+from .observe.traffic import Traffic
 from .observe.usage import UsageCounter
 from .own_routes import ANY_HOST, OwnRoutes
 from .request.admit import Admission
 from .request.decide import Decider
 from .request.finish import Finisher
+from .request.misses import AnsweredTurns, Misses
 from .request.pipeline import Pipeline
 from .request.read import Reader
 from .request.state import Request
@@ -49,6 +54,17 @@ from .tenants.keys import Keys
 from .tenants.quotas import Quotas
 from .upstream.checks import Watcher
 from .upstream.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from .observe.tracing import Tracing
+
+
+def _tracing() -> "Tracing | None":
+    if not any(os.environ.get(f"OTEL_EXPORTER_OTLP{part}_ENDPOINT") for part in ("", "_TRACES")):
+        return None
+    from .observe.tracing import Tracing
+
+    return Tracing()
 
 
 class Gateway:
@@ -71,8 +87,18 @@ class Gateway:
         self.ledger = Ledger(store)
         self.quotas = quotas = Quotas(outbox, self.ledger.spending)
         self.certificate, self._session = Certificate(), session
-        self.peers = Peers(router, outbox, catalog, queues, quotas, self.ledger, keys, session)
-        self.metrics = Metrics(catalog, queues, self.buffers, self.peers)
+        self.traffic, recent, answered = Traffic(catalog), Recent(), AnsweredTurns()
+        sources: dict[Topic, Source] = {
+            Topic.RECORD: recent.find,
+            Topic.SLOWEST: recent.slowest,
+            Topic.TURN: answered.find,
+            Topic.TRAFFIC: self.traffic.lately,
+        }
+        questions, self.tracing = Questions(outbox, sources), _tracing()
+        self.peers = Peers(
+            router, outbox, catalog, queues, quotas, self.ledger, questions, keys, session
+        )
+        self.metrics = Metrics(catalog, queues, self.buffers, self.peers, self.traffic)
         self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
         self.metrics.registry.register(UsageCounter(store, self.ledger, quotas))
@@ -84,6 +110,7 @@ class Gateway:
             keys,
             (self.access_log, self.ledger, quotas, keys.sign_in, self.certificate, catalog),
             self.ledger,
+            questions,
             session,
             {"routes": self.metrics.routes.status, "adapters": counts.status},
         )
@@ -96,12 +123,15 @@ class Gateway:
             store,
             adapters,
             self.certificate,
+            questions,
         )
         admission, decider = (
             Admission(catalog, queues, router, seed),
             Decider(catalog, queues, router, seed),
         )
-        finisher = Finisher(admission, quotas, catalog, self.metrics, self.access_log, self.ledger)
+        finisher = Finisher(
+            admission, quotas, catalog, self.metrics, self.access_log, self.ledger, recent
+        )
         descriptors = Descriptors(catalog)
         self.clients = Clients(self.buffers, lambda: self.limits, descriptors.for_clients)
         responses = StoredResponses(store, self.buffers)
@@ -116,6 +146,7 @@ class Gateway:
             finisher,
             adapters,
             responses,
+            Misses(router, questions, answered),
         )
         self._watchers = KeyedTasks[Endpoint](lambda one: Watcher(one, router, queues.wake).watch())
 
@@ -154,7 +185,7 @@ class Gateway:
         self.access_log.open(None)
 
     def count_refusal(self, refusal: Refusal) -> None:
-        self.metrics.count_unrouted(outcome_of_refusal(refusal))
+        self.metrics.count_unrouted(refusal)
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         client, settings = cast(ClientConnection, http.protocol), self.catalog.table.gateway
@@ -178,6 +209,8 @@ class Gateway:
                 request = Request(
                     http, route, settings, writer, client.body, id=id, started=now, path=route.path
                 )
+                if self.tracing:
+                    request.trace = self.tracing.begin(http.headers)
                 response = await self.pipeline.serve(request)
             else:
                 response = await self.own_routes.answer(http, path)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 
 import aiohttp
 import msgspec
@@ -73,7 +74,7 @@ def _describe(gateway: Gateway, host: str, port: int) -> GatewayReport:
         url: ReplicaReport(
             endpoint.standing,
             own[endpoint.replica],
-            endpoint.replica.figures(),
+            endpoint.replica.figures(time.monotonic()),
             endpoint.reputation.ejected,
             endpoint.reputation.outlier_seconds(clock.awake()),
         )

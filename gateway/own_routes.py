@@ -6,18 +6,26 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from . import response_routes, usage_route
+from . import request_routes, response_routes, usage_route
 from .cluster.adapters import Adapters
 from .cluster.cards import for_anthropic
 from .cluster.catalog import Catalog
 from .cluster.peers import PEER_PATH, Peers
+from .cluster.questions import Questions
 from .errors import Refusal, check_method, json_response, not_supported
 from .observe.metrics import Metrics
 from .observe.overview import METRICS, PAGE_PATHS, Overview
+from .observe.page import sign_in_page
 from .routes import FORWARDED
 from .server.tls import Certificate
 from .store.store import Store
-from .tenants.authenticate import authenticate, authenticate_browser, check_admin, check_scraper
+from .tenants.authenticate import (
+    BROWSER_CHALLENGE,
+    authenticate,
+    authenticate_browser,
+    check_admin,
+    check_scraper,
+)
 from .tenants.keys import Keys
 
 _MODELS = "/v1/models"
@@ -37,12 +45,13 @@ class OwnRoutes:
         store: Store,
         adapters: Adapters,
         certificate: Certificate,
+        questions: Questions,
     ) -> None:
         self.draining = False
         self.probed_at = float("-inf")  # when it was last asked whether it is ready
         self._keys, self._catalog, self._peers = keys, catalog, peers
         self._metrics, self._overview = metrics, overview
-        self._store, self._adapters = store, adapters
+        self._store, self._adapters, self._questions = store, adapters, questions
         self._usage, self._certificate = usage_route.UsageRoute(store), certificate
 
     @property
@@ -67,12 +76,12 @@ class OwnRoutes:
                 return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
             return self._probe(path)
         if path in PAGE_PATHS:
-            check_admin((await authenticate_browser(self._keys, request)).tenant)
-            check_method(request, "GET", "HEAD")
-            return await self._overview.page(path)
+            return await self._page(request, path)
         tenant = (await authenticate(self._keys, request)).tenant
         if path == usage_route.PATH:
             return await self._usage.answer(request, tenant.name)
+        if f"{path}/".startswith(f"{request_routes.PATH}/"):
+            return await request_routes.answer(self._questions, request, tenant)
         if path.startswith(METRICS):
             check_admin(tenant)
             check_method(request, "GET", "HEAD")
@@ -98,6 +107,19 @@ class OwnRoutes:
             check_method(request, "POST")
         message = f"There is no such route. These are served: {', '.join([_MODELS, *FORWARDED])}."
         raise Refusal(404, "route_not_found", message)
+
+    async def _page(self, request: web.BaseRequest, path: str) -> web.Response:
+        try:
+            check_admin((await authenticate_browser(self._keys, request)).tenant)
+        except Refusal as refusal:
+            if refusal.status > 403 or "text/html" not in request.headers.get("Accept", ""):
+                raise
+            # A browser asks for another key only after a 401.
+            headers = {"WWW-Authenticate": BROWSER_CHALLENGE}
+            html = sign_in_page()
+            return web.Response(status=401, text=html, content_type="text/html", headers=headers)
+        check_method(request, "GET", "HEAD")
+        return await self._overview.page(path)
 
     def _list(self, request: web.BaseRequest, names: list[str]) -> dict[str, Any]:
         cards = [self._catalog.card(name) for name in names]

@@ -56,6 +56,7 @@ async def serving(
                 gateway.certificate.follow_files,
                 gateway.peers.keep_alive,
                 gateway.metrics.measure_lag,
+                gateway.traffic.keep_history,
                 gateway.ledger.keep_in_step,
                 gateway.store.keep_swept,
                 gateway.store.keep_others_swept,
@@ -76,6 +77,8 @@ async def serving(
             gateway.peers.close()
             await http.shutdown(0.1)
             await gateway.ledger.close()
+            if gateway.tracing:
+                await gateway.tracing.close()
             gateway.close()
 
 

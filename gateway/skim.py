@@ -24,6 +24,8 @@ class Fields(Struct):
     cache_salt: Raw = Raw()
     priority: Raw = Raw()
     prompt_cache_key: Raw = Raw()
+    prompt_cache_options: Raw = Raw()
+    diagnostics: Raw = Raw()
     previous_response_id: Raw = Raw()
     background: Raw = Raw()
     conversation: Raw = Raw()

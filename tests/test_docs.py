@@ -70,9 +70,12 @@ def test_a_yaml_example_loads(example, tmp_path, monkeypatch):
         jsonschema.validate(document, SCHEMA)
 
 
-def test_the_published_schema_is_the_codes():
-    published = json.loads((ROOT / "warmgate.schema.json").read_text())
-    assert published == SCHEMA, "python -m warmgate.engine.config.schema > warmgate.schema.json"
+@pytest.mark.parametrize(
+    "name", ["warmgate.schema.json", "deploy/helm/warmgate/warmgate.schema.json"]
+)
+def test_the_published_schema_is_the_codes(name):
+    published = json.loads((ROOT / name).read_text())
+    assert published == SCHEMA, f"python -m warmgate.engine.config.schema > {name}"
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)

@@ -17,6 +17,25 @@ groups:
         annotations:
           summary: "Requests for {{ $labels.model }} get 429. Raise `replicas` or `max_requests`."
 
+      # Set the objectives of these two for your own users. The bounds must be buckets' ones.
+      - alert: WarmgateFirstTokenSlow
+        expr: |
+          sum by (model) (rate(warmgate_time_to_first_token_seconds_bucket{priority="high",le="5.0"}[10m]))
+            / sum by (model) (rate(warmgate_time_to_first_token_seconds_count{priority="high"}[10m])) < 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the high-priority requests for {{ $labels.model }} wait more than 5 s. See `warmgate why --slowest`."
+
+      - alert: WarmgateStreamsCrawl
+        expr: |
+          sum by (model) (rate(warmgate_time_per_output_token_seconds_bucket{le="0.25"}[10m]))
+            / sum by (model) (rate(warmgate_time_per_output_token_seconds_count[10m])) < 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the streams of {{ $labels.model }} get less than four tokens a second. Add replicas, or a host_cache."
+
       # The wait outlasts the load of a large model.
       - alert: WarmgateReplicasMissing
         expr: |

@@ -50,15 +50,10 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     if own and not with_models:
         why = "`proxy` learns models from its upstreams. Leave it out, or give it a `url`."
         raise document.error(("models", own[0]), why)
-    folders = [folder, Path.cwd()]
-    models = tuple(settle(_bind(model, document.variables), folders) for model in config.models)
-    for where, problem in _problems(config, models, document):
+    models = settled_models(document, folder)
+    for where, problem in problems_of(document, models):
         raise document.error(where, problem)
     tenants = tuple(map(settle_tenant, config.tenants))
-    for where, problem in tenant_problems(tenants, models, config.routes, document):
-        raise document.error(where, problem)
-    for where, problem in price_problems(config, models):
-        raise document.error(where, problem)
     for index, model in enumerate(models if runs_here else ()):
         for key, problem in model.unset_on(os.environ).items():
             raise document.error(("models", index, "env", key), problem)
@@ -73,6 +68,21 @@ def load_config(path: Path, *, with_models: bool = True, runs_here: bool = False
     return replace(
         config, models=tuple(models[index] for index in own), gateway=gateway, tenants=tenants
     )
+
+
+def settled_models(document: Document[Config], folder: Path) -> tuple[ModelSpec, ...]:
+    bound = (_bind(model, document.variables) for model in document.value.models)
+    return tuple(settle(model, [folder, Path.cwd()]) for model in bound)
+
+
+def problems_of(
+    document: Document[Config], models: Sequence[ModelSpec]
+) -> Iterator[tuple[Where, str]]:
+    config = document.value
+    yield from _problems(config, models, document)
+    tenants = tuple(map(settle_tenant, config.tenants))
+    yield from tenant_problems(tenants, models, config.routes, document)
+    yield from price_problems(config, models)
 
 
 def load_store(path: Path) -> str | None:

@@ -1,9 +1,10 @@
 """Reads a YAML file into a msgspec type, and answers every mistake with its line."""
 
+import contextlib
 import difflib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +28,7 @@ _NODES_OWN = "env"  # its variables are those of the node where an engine runs
 _URL_PASSWORD = re.compile(r"(?<=://)\S*@")
 _MAY_BE_SECRET = re.compile(r"@|^(sk|hf)[-_]|(?=[A-Za-z]*\d)[A-Za-z\d]{16}")
 _OUR_WORD = re.compile("[A-Za-z_]{1,20}")
+_STAND_INS: dict[type, int] = {types.IntType: 1, types.FloatType: 1}  # For a required key.
 _KINDS: dict[type, str] = {
     types.IntType: "a whole number",
     types.FloatType: "a number",
@@ -37,9 +39,15 @@ _KINDS: dict[type, str] = {
 
 
 class Document(Generic[T]):
-    def __init__(self, path: Path, kind: type[T], environment: Mapping[str, str]) -> None:
+    """Raises the first mistake. With `is_lenient` it gathers them, and takes unset variables."""
+
+    def __init__(
+        self, path: Path, kind: type[T], environment: Mapping[str, str], is_lenient: bool = False
+    ) -> None:
         self.variables: dict[str, str] = {}  # those that the file has taken
-        self._path, self._environment = path, environment
+        self.mistakes: dict[Where, FileError] = {}  # What has one is left out of `value`.
+        self.unset: dict[Where, str] = {}  # The text of each value that has an unset variable.
+        self._path, self._environment, self._is_lenient = path, environment, is_lenient
         self._lines: dict[Where, int] = {}
         self._text = yaml_nodes.read_text(path)
         try:
@@ -115,7 +123,7 @@ class Document(Generic[T]):
             return template
         if node.tag == _NULL:
             return None
-        text = self._expand(template)
+        text = self._expand(template, where)
         in_options = where[where.index(_OPTIONS) + 1 :] if _OPTIONS in where else ()
         if in_options and isinstance(in_options[0], str):
             if is_tagged and node.tag.endswith((":bool", ":int", ":float")):
@@ -136,12 +144,25 @@ class Document(Generic[T]):
         is_whole = any(isinstance(kind, types.IntType) for kind in kinds)
         return scalars.read_setting(text, str(where[-1]) if where else "", is_whole=is_whole)
 
-    def _expand(self, template: str) -> str:
+    def _expand(self, template: str, where: Where) -> str:
+        stand_ins = {}
         for name in names_in(template):
-            if name not in self._environment:
+            if name in self._environment:
+                self.variables[name] = _whole_characters(self._environment[name])
+            elif self._is_lenient:  # This one does for a number, a name, a port and a password.
+                stand_ins[name], self.unset[where] = "1", template
+            else:
                 raise scalars.Unclear(not_set(name, "in warmgate's environment"))
-            self.variables[name] = _whole_characters(self._environment[name])
-        return str(expand(template, self.variables))
+        return str(expand(template, self.variables | stand_ins))
+
+    @contextlib.contextmanager
+    def _gathering(self, where: Where) -> Iterator[None]:
+        try:
+            yield
+        except FileError as mistake:
+            if not self._is_lenient:
+                raise
+            self.mistakes[where] = mistake
 
     def _struct(self, node: yaml.MappingNode, kind: types.StructType, where: Where) -> Any:
         fields = _fields_of(kind.cls)
@@ -149,14 +170,18 @@ class Document(Generic[T]):
         for key, child in self._pairs(node, where, respell=True):
             if not where and key.lower().startswith("x_"):  # It only holds anchors, as in Compose.
                 continue
-            if key not in fields:
-                hint = "" if where else " A key that only holds anchors must begin with `x-`."
-                raise self.error((*where, key), _unknown_key(key, list(fields), child) + hint)
-            if child.tag != _NULL:
-                plain[key] = self._typed(child, fields[key].type, (*where, key))
+            with self._gathering((*where, key)):
+                if key not in fields:
+                    hint = "" if where else " A key that only holds anchors must begin with `x-`."
+                    raise self.error((*where, key), _unknown_key(key, list(fields), child) + hint)
+                if child.tag != _NULL:
+                    plain[key] = self._typed(child, fields[key].type, (*where, key))
         for name, field in fields.items():
             if field.required and name not in plain:
-                raise self.error(where, f"`{name}` is missing.")
+                with self._gathering(where):
+                    if (*where, name) not in self.mistakes:
+                        raise self.error(where, f"`{name}` is missing.")
+                plain[name] = _STAND_INS.get(type(_kind_of(field.type)), "")
         return kind.cls(**plain)
 
     def _pairs(

@@ -264,7 +264,11 @@ class Controller:
             # Several raylets on one machine cannot all have the port.
             port=settings.port if self.nodes.is_first_at_its_address(node) else 0,
             no_auth=options.no_auth,
-            secrets={**options.gateway_secrets, CLUSTER_TOKEN_VARIABLE: "\n".join(options.tokens)},
+            secrets={
+                **options.tracing,
+                **options.gateway_secrets,
+                CLUSTER_TOKEN_VARIABLE: "\n".join(options.tokens),
+            },
             control_port=options.control_port,
             tenants_only=options.tenants_only,
         )

@@ -40,6 +40,7 @@ class Options:
     no_auth: bool
     gateway_secrets: dict[str, str]
     tenants_only: bool = False  # gateways listen beyond loopback, and have no other keys
+    tracing: dict[str, str] = field(default_factory=dict)  # OpenTelemetry's variables.
 
 
 @dataclass

@@ -28,6 +28,7 @@ from ..upstream.pool import describe_link_failure
 from .catalog import Catalog
 from .outbox import Outbox
 from .peer_link import HEARTBEAT_SECONDS, SILENCE_SECONDS, PeerLink, Socket
+from .questions import Questions
 from .queues import Queues
 from .unknown_upstreams import UnknownUpstreams
 
@@ -52,6 +53,7 @@ class Peers:
         queues: Queues,
         quotas: Quotas,
         ledger: Ledger,
+        questions: Questions,
         keys: Keys,
         session: aiohttp.ClientSession,
     ) -> None:
@@ -60,7 +62,7 @@ class Peers:
         self._router, self._outbox, self._scheduler = router, outbox, queues.scheduler
         self._catalog = catalog
         self._queues = queues
-        self._quotas, self._ledger = quotas, ledger
+        self._quotas, self._ledger, self._questions = quotas, ledger, questions
         self._keys = keys
         self._session = session
         self._dialers = KeyedTasks[str](self._keep_linked)
@@ -206,6 +208,8 @@ class Peers:
             self._quotas.hear(link.peer, message, now)
         elif type(message) is messages.LeftUsage:
             self._ledger.adopt(msgspec.json.decode(message.day, type=Unwritten))
+        elif type(message) is messages.Question or type(message) is messages.Answer:
+            self._questions.hear(link, message)
         elif type(message) is messages.Stalled:
             self._catalog.hear(message)
         elif type(message) is messages.Began and message.replica not in self._router.replicas:

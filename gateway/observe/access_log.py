@@ -2,15 +2,12 @@
 
 import logging
 import queue
-from datetime import UTC, datetime
 from logging.handlers import QueueListener
 from typing import Any
 
 import orjson
 
-from ...routing.protocol.prices import UNITS
-from ..dialects.chat import Tokens
-from .record import Record
+from .record import Record, as_line
 
 _BACKLOG = 20_000
 
@@ -30,38 +27,9 @@ class AccessLog(QueueListener):
             self.start() if path else self.stop()
         self.path, self.warnings = path, self.warnings if path else ()
 
-    def note(self, record: Record, client: str | None, now: float) -> None:
-        tokens = record.tokens or Tokens(0, 0, 0)
-        first_byte = round(record.first_byte - record.started, 6) if record.first_byte else None
-        line = {
-            "time": datetime.now(UTC),
-            "request_id": record.id[:200].encode(errors="replace").decode(),
-            "client": client,
-            "route": record.path,
-            "tenant": record.tenant_name or None,
-            "key": record.key or None,
-            "subject": record.subject[:200].encode(errors="replace").decode() or None,
-            "model": record.model or None,
-            "model_route": record.model_route or None,
-            "fell_back_from": [model for model, _ in record.passed_over],
-            "replica": record.replica or None,
-            "prefilled_at": record.prefilled_at or None,
-            "status": record.status or None,
-            "outcome": record.outcome,
-            "request_bytes": record.body_bytes,
-            "prompt_tokens": tokens.prompt,
-            "cached_tokens": tokens.cached,
-            "completion_tokens": tokens.completion,
-            "audio_seconds": record.audio_seconds if record.tokens else 0,
-            "cost": None if record.cost is None else record.cost / UNITS,
-            "tokens_estimated": record.is_estimate,
-            "retries": record.retries,
-            "queue_seconds": round(record.queued, 6),
-            "first_token_seconds": first_byte,
-            "seconds": round(now - record.started, 6),
-        }
+    def note(self, record: Record) -> None:
         if self._lines.qsize() < _BACKLOG:
-            self._lines.put(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+            self._lines.put(orjson.dumps(as_line(record), option=orjson.OPT_APPEND_NEWLINE))
         else:
             self._drop("it is written too slowly")
 

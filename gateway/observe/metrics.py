@@ -3,56 +3,39 @@
 import asyncio
 import itertools
 import time
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from ...routing.cache.misses import Reason
 from ...routing.health import Use
+from ...routing.protocol.tenants import DEFAULT_TENANT
 from ...routing.schedule.ticket import Cause
 from ..cluster.catalog import Catalog
 from ..cluster.peers import Peers
 from ..cluster.queues import Queues
+from ..errors import Refusal
 from ..server.buffers import Buffers
-from .record import Record
+from .record import Record, outcome_of_refusal
 from .route_counts import RouteCounts
+from .timings import Timings
+from .traffic import Traffic
 
 # A replica's counts outlive it by this long, so that its last failures are scraped.
 _OUTLIVE_SECONDS = 900.0
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LAG_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _SLICE_SAMPLES = 1000
 _LAG_PERIOD = 0.25
 _RETRY_REASONS = ("stale_connection", "replica_failed", "resumed", "engine_error", "replica_full")
-_TIMINGS = {
-    "queue_wait_seconds": "Time in the gateway's queue.",
-    "time_to_first_token_seconds": "From arrival to the answer's first bytes.",
-    "request_duration_seconds": "From arrival to the answer's end.",
-}
 _CACHE_COUNTERS = {
     "prompt_bytes": "Of the prompts that this gateway had answered.",
     "predicted_cached_bytes": "Of those, what it expected in the replica's cache.",
     "reported_prompt_tokens": "Looked up in its cache, by the engine's count, whoever sent them.",
     "reported_cached_tokens": "Of those, what the engine found.",
 }
-
-
-class _Tally:
-    """A histogram's counts. The library's own takes locks, which cost 3% of a request."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(_SECONDS) + 1)
-        self.total = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_SECONDS, seconds)] += 1
-        self.total += seconds
-
-    def buckets(self) -> list[tuple[str, float]]:
-        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
-        return list(zip(bounds, itertools.accumulate(self.counts), strict=True))
 
 
 class _Slice:
@@ -64,7 +47,9 @@ class _Slice:
 
 
 class Metrics:
-    def __init__(self, catalog: Catalog, queues: Queues, buffers: Buffers, peers: Peers) -> None:
+    def __init__(
+        self, catalog: Catalog, queues: Queues, buffers: Buffers, peers: Peers, traffic: Traffic
+    ) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = prometheus.CollectorRegistry()
         self._catalog, self._queues, self._buffers, self._peers = catalog, queues, buffers, peers
@@ -91,31 +76,28 @@ class Metrics:
             registry=registry,
             buckets=_LAG_SECONDS,
         )
-        self._requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
-        self._timings: defaultdict[str, list[_Tally]] = defaultdict(
-            lambda: [_Tally() for _ in _TIMINGS]
-        )
+        self._traffic, self._requests, self._timings = traffic, traffic.requests, Timings()
+        self._refusals = defaultdict[tuple[str, str], int](int)  # By tenant and code.
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
-    def note(self, record: Record, now: float) -> None:
-        self._requests[record.model, record.replica, record.outcome] += 1
+    def note(self, record: Record) -> None:
+        self._traffic.note(record)
+        if record.error_code:
+            self._refusals[record.tenant_name, record.error_code] += 1
         if not record.model:
             return
         if record.model_route:
             self.routes.note(record)
-        waited, first_token, duration = self._timings[record.model]
-        waited.observe(record.queued)
+        self._timings.note(record)
         if record.prefilled_at:
             self._handovers.labels(record.model).inc()
         if record.waited_for:
             self._waited.labels(record.model, record.waited_for).inc(record.queued)
-        if record.outcome == "ok":
-            first_token.observe((record.first_byte or now) - record.started)
-            duration.observe(now - record.started)
 
-    def count_unrouted(self, outcome: str) -> None:
-        self._requests["", "", outcome] += 1
+    def count_unrouted(self, refusal: Refusal) -> None:
+        self._requests["", "", outcome_of_refusal(refusal)] += 1
+        self._refusals["", refusal.code] += 1
 
     def tidy(self, now: float) -> None:
         """A series that starts at 1 shows no increase, and addresses come and go without end."""
@@ -125,6 +107,12 @@ class Metrics:
             self.retries.labels(model, reason)
         for model, cause in itertools.product(names, Cause):
             self._waited.labels(model, cause)
+        for model, miss in itertools.product(names, Reason):
+            self._traffic.missed[model, miss] += 0
+        tenants = {"", DEFAULT_TENANT.name, *(one.name for one in self._catalog.table.tenants)}
+        for gone in [key for key in self._refusals if key[0] not in tenants]:
+            del self._refusals[gone]
+        self._refusals["", "invalid_api_key"] += 0
         endpoints = self._catalog.endpoints.values()
         present = {endpoint.entry.id: endpoint.base for endpoint in endpoints}
         for replica, base in present.items():
@@ -158,16 +146,14 @@ class Metrics:
             self._lag.observe(max(0.0, time.monotonic() - due))
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        labels = ["model", "replica", "outcome"]
-        requests = CounterMetricFamily("warmgate_requests", "Requests that ended.", labels=labels)
-        for key, count in self._requests.items():
-            requests.add_metric(key, count)
-        yield requests
-        for position, (name, text) in enumerate(_TIMINGS.items()):
-            family = HistogramMetricFamily(f"warmgate_{name}", text, labels=["model"])
-            for model, tallies in self._timings.items():
-                family.add_metric([model], tallies[position].buckets(), tallies[position].total)
-            yield family
+        yield _counter(
+            "requests", "Requests that ended.", self._requests, "model", "replica", "outcome"
+        )
+        text = "Requests that ended in an error, by its code."
+        yield _counter("refusals", text, self._refusals, "tenant", "code")
+        text = "Tokens of prompts that were not in the cache, by the reason."
+        yield _counter("cache_missed_tokens", text, self._traffic.missed, "model", "reason")
+        yield from self._timings.collect()
         yield from self._gauges()
         yield from self._cache_counters()
         yield from self.routes.collect()
@@ -221,3 +207,10 @@ class Metrics:
                     [base], shared.pull_speed / shared.sources[0].scale.bytes_per_token
                 )
         yield from (pulls, depth, buffered, up, ejections, own, load, peers, missing)
+
+
+def _counter(name: str, text: str, counts: Mapping[Any, int], *labels: str) -> prometheus.Metric:
+    family = CounterMetricFamily(f"warmgate_{name}", text, labels=labels)
+    for key, count in counts.items():
+        family.add_metric(key, count)
+    return family

@@ -11,9 +11,11 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from ...routing.protocol.peer_messages import Topic
 from ...routing.protocol.status import ModelStatus, ReplicaStatus, Status, total
 from ...routing.protocol.tenants import expiry_warnings
 from ..cluster.catalog import Catalog
+from ..cluster.questions import Questions
 from ..cluster.queues import Queues
 from ..errors import Refusal, json_response
 from ..store.ledger import Ledger
@@ -21,6 +23,7 @@ from ..store.report import USUAL_GROUPS, as_json, grouped
 from ..tenants.keys import Keys
 from ..upstream.endpoint import Endpoint
 from .page import status_page
+from .traffic import summary
 
 PAGE_PATHS = ("/status", "/status.json")
 METRICS = "/metrics/"
@@ -44,13 +47,14 @@ class Overview:
         keys: Keys,
         parts: Sequence[Warns],
         ledger: Ledger,
+        questions: Questions,
         session: aiohttp.ClientSession,
         sections: Mapping[str, Callable[[], Sequence[object]]],
     ) -> None:
         """`sections` are the parts of the status that only a gateway knows."""
         self.controller: str | None = None  # its URL
         self._catalog, self._queues, self._keys = catalog, queues, keys
-        self._parts, self._ledger = parts, ledger
+        self._parts, self._ledger, self._questions = parts, ledger, questions
         self._session, self._sections = session, sections
         self._pages: dict[str, tuple[float, asyncio.Task[bytes | None]]] = {}
 
@@ -70,11 +74,11 @@ class Overview:
         own: dict[str, object] = {
             name: rows for name, section in self._sections.items() if (rows := section())
         }
+        own["traffic"] = msgspec.Raw(await self._cached("traffic", self._traffic) or b"{}")
         day, totals = self._ledger.today
         if day:
             own["usage"] = {"day": day, "totals": grouped({day: totals}, USUAL_GROUPS[1:])}
-        if own:
-            body = as_json(msgspec.json.decode(body) | own)
+        body = as_json(msgspec.json.decode(body) | own)
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     async def metrics(self, request: web.BaseRequest, path: str) -> web.Response:
@@ -116,6 +120,10 @@ class Overview:
             self._pages[key] = now + _CACHE_SECONDS, asyncio.create_task(fetch())
         return await asyncio.shield(self._pages[key][1])
 
+    async def _traffic(self) -> bytes:
+        answers, _ = await self._questions.ask(Topic.TRAFFIC)
+        return msgspec.json.encode(summary(answers))
+
     async def _from_controller(self, path: str) -> bytes | None:
         # Until its first table, a gateway does not know whether there are tenants to keep out.
         if self.controller is None or not self._catalog.has_table:
@@ -139,7 +147,8 @@ class Overview:
         for name in dict.fromkeys([*(model.base for model in catalog.models.values()), *counts]):
             state = catalog.models[name].state if name in catalog.models else "unavailable"
             queue = queues.depth(name), queues.waits(name)
-            models.append(ModelStatus(name, state, "", counts[name], *queue))
+            wanted = None if self.controller else counts[name]
+            models.append(ModelStatus(name, state, "", wanted, *queue))
         away = "The controller does not answer. This is what one gateway and its peers know."
         notes = catalog.table.file_note, *self._keys.staleness.notes.values(), *self.warnings
         notes += tuple(expiry_warnings(catalog.table.tenants, time.time()))
@@ -156,7 +165,8 @@ class Overview:
 def _status_of(endpoint: Endpoint) -> ReplicaStatus:
     entry, why = endpoint.entry, endpoint.problem and f"It {endpoint.problem}."
     state = "draining" if entry.draining else "ready" if endpoint.health.is_reachable else "failed"
-    model, figures = endpoint.base or entry.model or "unknown", endpoint.replica.figures()
+    model = endpoint.base or entry.model or "unknown"
+    figures = endpoint.replica.figures(time.monotonic())
     ejected = bool(endpoint.reputation.ejected)
     return ReplicaStatus(
         entry.id, model, state, why, entry.url, [], figures=figures, ejected=ejected

@@ -9,9 +9,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from ...routing.outcome import Fallback
 from ..cluster.catalog import Catalog
-from .record import Record
-
-_FAILURES = ("overloaded", "broken", "unavailable", "engine_error", "gateway_error")
+from .record import FAILURES, Record
 
 
 class TargetStatus(Struct):
@@ -22,6 +20,7 @@ class TargetStatus(Struct):
     share: float
     is_fallback: bool
     answered: int
+    refused: int  # By its engines, with a 4xx.
     failed: int
     fell_back: int
 
@@ -47,7 +46,7 @@ class RouteCounts:
         for route in self._catalog.routes.values():
             for name in (*route.weights, *route.fallback):
                 model = self._catalog.model(name).name
-                self._requests.update({(route.name, model, one): 0 for one in ("ok", *_FAILURES)})
+                self._requests.update({(route.name, model, one): 0 for one in ("ok", *FAILURES)})
                 if route.fallback:
                     self._fallbacks.update({(route.name, model, one): 0 for one in Fallback})
         for name, text, label, counts in (
@@ -80,6 +79,7 @@ class RouteCounts:
             share,
             is_fallback=name in fallbacks,
             answered=self._requests[route, model.name, "ok"],
-            failed=sum(self._requests[route, model.name, outcome] for outcome in _FAILURES),
+            refused=self._requests[route, model.name, "engine_refused"],
+            failed=sum(self._requests[route, model.name, outcome] for outcome in FAILURES),
             fell_back=sum(self._fallbacks[route, model.name, reason] for reason in Fallback),
         )

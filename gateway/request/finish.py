@@ -11,6 +11,8 @@ from ..cluster.queues import Ticket
 from ..dialects.chat import Tokens
 from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
+from ..observe.recent import Recent
+from ..server.headers import trace_id
 from ..store.ledger import Ledger
 from ..store.usage import Usage
 from ..tenants.quotas import Quotas
@@ -29,9 +31,11 @@ class Finisher:
         metrics: Metrics,
         access_log: AccessLog,
         ledger: Ledger,
+        recent: Recent,
     ) -> None:
         self._admission, self._quotas, self._catalog = admission, quotas, catalog
         self._metrics, self._access_log, self._ledger = metrics, access_log, ledger
+        self._recent = recent
 
     def end_attempt(self, request: Request, ticket: Ticket, result: Result) -> int:
         """Credits the endpoint with what it has computed. Returns the retries that this took."""
@@ -73,7 +77,7 @@ class Finisher:
 
     def finish(self, request: Request) -> None:
         self._admission.release(request, 0)
-        tokens = request.tokens
+        tokens = request.tokens if request.meter else None
         if tokens and request.ticket and (rates := request.ticket.model.rates):
             used = tokens.prompt, tokens.cached, tokens.completion, request.audio_seconds
             request.cost = rates.cost(*used)
@@ -87,9 +91,21 @@ class Finisher:
         if tokens:
             self._ledger.add(_usage_of(request, tokens))
         request.body.clear()  # an exception's traceback may keep the request for a while
-        self._metrics.note(request, now := time.monotonic())
+        self._record(request)
+
+    def _record(self, request: Request) -> None:
+        request.ended, request.ended_utc = time.monotonic(), time.time()
+        request.client = request.http.remote
+        request.is_streamed = request.writer.is_stream and request.first_byte > 0
+        if request.outcome in ("engine_refused", "engine_error"):
+            request.error_code = request.outcome  # An engine's own code may be a client's text.
+        request.trace_id = request.trace.id if request.trace else trace_id(request.http)
+        self._metrics.note(request)
+        self._recent.note(request)
         if self._access_log.path:
-            self._access_log.note(request, request.http.remote, now)
+            self._access_log.note(request)
+        if request.trace:
+            request.trace.end(request)
 
 
 def _usage_of(request: Request, tokens: Tokens) -> Usage:

@@ -22,14 +22,12 @@ from ..cluster.descriptors import Descriptors
 from ..cluster.queues import Ticket
 from ..dialects.responses import Responses
 from ..errors import Refusal, unavailable
-from ..observe.record import outcome_of_answer, outcome_of_refusal
+from ..observe.record import CallRecord, outcome_of_answer
 from ..server.buffers import KEPT
-from ..server.connection import Written
-from ..server.refusals import as_last_answer, internal_error
+from ..server.refusals import internal_error
 from ..stream.keep_alive import KeepAlive
 from ..stream.meter import Meter
 from ..stream.resume.resumption import Resumption
-from ..stream.writer import Writer
 from ..tenants.authenticate import authenticate
 from ..tenants.caller import Caller
 from ..tenants.keys import Keys
@@ -42,16 +40,17 @@ from .admit import OUT_OF_PATIENCE, Admission, replica_failed
 from .attempt import Attempt, Result
 from .count import count
 from .decide import Decider, Decision
+from .diagnostics import DIAGNOSED
+from .failing import fail, give_up, written
 from .finish import Finisher
 from .media_hosts import check_hosts
+from .misses import Misses
 from .prepare import prepare, with_earlier_turns
 from .read import Reader
-from .resolve import Target, resolve, ticket_for
+from .resolve import GENERATING, Target, conversation_of, resolve, ticket_for
 from .state import Request
 from .stored import StoredResponses
 from .summary import Summary
-
-_KEPT_ALIVE, _CLOSED = Written(True), Written(False)
 
 
 @dataclass
@@ -66,6 +65,7 @@ class Pipeline:
     finisher: Finisher
     adapters: Adapters
     responses: StoredResponses
+    misses: Misses
     counts_tokens: bool = False
     keep_alive: KeepAlive = field(default_factory=KeepAlive)
     running: int = 0
@@ -90,6 +90,9 @@ class Pipeline:
                 await self.adapters.look_again()
             target = resolve(self.catalog, summary, request.tenant)
             request.max_tokens, request.audio_seconds = summary.max_tokens, summary.audio_seconds
+            request.conversation = conversation_of(request, summary)
+            if request.path in DIAGNOSED:
+                await self.misses.look_up(request, summary)
             if request.tenant.limits:
                 request.permit = await self._let_in(request, summary, target)
             await self._answer(request, summary, target)
@@ -98,20 +101,22 @@ class Pipeline:
                 writer.release(await self.responses.keep(request, request.draft))
         except asyncio.CancelledError:
             if writer.client.transport:  # or else the client has left
-                self._give_up(request, unavailable("not_ready", "The gateway is shutting down."))
+                give_up(request, unavailable("not_ready", "The gateway is shutting down."))
             raise
         except Refusal as refusal:
-            return self._fail(request, refusal)
+            return fail(request, refusal)
         except Exception as error:
-            return self._fail(request, internal_error(error))
+            return fail(request, internal_error(error))
         finally:
             self.running -= 1
             self.keep_alive.discard(writer)
             request.status = writer.status or request.status
             if request.meter:
                 request.tokens, request.is_estimate = count(request)
+            if request.turn:
+                request.miss = self.misses.end(request, request.turn)
             self.finisher.finish(request)
-        return _written(writer)
+        return written(writer)
 
     async def _answer(self, request: Request, summary: Summary, target: Target) -> None:
         """On as many replicas, and as many of a route's models, as it takes."""
@@ -148,15 +153,15 @@ class Pipeline:
         admission = self.admission
         while True:
             endpoint = admission.try_now(request, request.ticket) or await admission.wait(request)
-            ticket, request.replica = request.ticket, endpoint.entry.id
-            if not endpoint.pool.idle:
-                self.descriptors.spare_one_for_engines()
+            ticket, call = request.ticket, self._begin_call(request, endpoint)
             on_output = partial(self._on_output, request, endpoint)
             can_move = partial(self.decider.can_move, request, ticket, endpoint)
             attempt = Attempt(request, ticket, endpoint, on_output, can_move)
-            if not (request.lease and request.lease.stage is Stage.PREFILL):
-                return ticket, await attempt.run()
-            result = await attempt.prefill()
+            is_prefill = call.stage is Stage.PREFILL
+            result = await (attempt.prefill() if is_prefill else attempt.run())
+            call.ended, call.end = time.monotonic(), result.end
+            if not is_prefill:
+                return ticket, result
             if result.end is End.ANSWERED:
                 endpoint.note_answer(time.monotonic())
                 admission.hand_over(request, ticket, result.usage)
@@ -166,6 +171,21 @@ class Pipeline:
                 request.ticket = replace(ticket, can_pull=False, is_retry=True)
             else:
                 return ticket, result
+
+    def _begin_call(self, request: Request, endpoint: Endpoint) -> CallRecord:
+        lease, ticket, message = request.lease, request.ticket, request.message
+        assert lease and ticket and message
+        request.replica = id = endpoint.entry.id
+        call = CallRecord(id, lease.stage, request.queued, request.waited_for, time.monotonic())
+        request.calls.append(call)
+        if request.trace:
+            lines = request.trace.begin_call(message.headers)
+            request.message = message if endpoint.provider else replace(message, headers=lines)
+        if request.path in GENERATING:
+            self.misses.begin(request, ticket)
+        if not endpoint.pool.idle:
+            self.descriptors.spare_one_for_engines()
+        return call
 
     def _identify(self, request: Request, caller: Caller) -> None:
         request.tenant = tenant = caller.tenant
@@ -236,6 +256,7 @@ class Pipeline:
         now, writer = time.monotonic(), request.writer
         self.admission.first_token(request, now)
         endpoint.note_output(now)
+        request.calls[-1].first_byte = now
         if not request.first_byte:
             request.first_byte, request.original = now, None
             if request.faults and writer.status < 400:
@@ -250,6 +271,8 @@ class Pipeline:
         if decision.ending is not None:
             request.writer.write(decision.ending, True)
         request.outcome = outcome_of_answer(request.writer.status)
+        if usage := result.usage:  # A meter's count takes the place of this one.
+            request.tokens, request.is_estimate = usage, not usage.prompt
         if request.faults and result.usage:
             self.finisher.charge(request.faults, result.endpoint.replica)
 
@@ -280,31 +303,6 @@ class Pipeline:
             patience=None if request.writer.status else ticket.patience,
         )
 
-    def _give_up(self, request: Request, refusal: Refusal) -> None:
-        """aiohttp sends no response for a handler that has been cancelled."""
-        request.error, writer = None, request.writer
-        self._fail(request, refusal)
-        if not (writer.status or writer.transport.is_closing()):
-            writer.transport.write(as_last_answer(refusal, request.route.dialect, request.id))
-
-    def _fail(self, request: Request, refusal: Refusal) -> web.StreamResponse:
-        writer = request.writer
-        writer.drop_held()
-        if (error := request.error) and error.fits(writer):  # No other replica has done better.
-            error.send_to(writer)
-            request.replica = error.replica
-            request.outcome = "engine_refused" if 400 <= writer.status < 500 else "engine_error"
-            return _written(writer)
-        request.status, request.outcome = refusal.status, outcome_of_refusal(refusal)
-        if request.outcome == "broken" and request.failed_at:
-            request.replica = request.failed_at.entry.id
-        if not writer.status:
-            return refusal.response(request.route.dialect, request.id)
-        writer.break_off(
-            request.route.dialect.error_event(refusal.error, refusal.status, writer.tail)
-        )
-        return _written(writer)
-
 
 def _too_long_for_now(target: Target) -> Refusal:
     message = (
@@ -312,7 +310,3 @@ def _too_long_for_now(target: Target) -> Refusal:
         "take it cannot answer now. Try again, or shorten the prompt."
     )
     return unavailable("model_unavailable", message)
-
-
-def _written(writer: Writer) -> web.StreamResponse:
-    return _KEPT_ALIVE if writer.keep_alive else _CLOSED

@@ -5,6 +5,7 @@ import time
 
 from msgspec import Struct
 from msgspec.structs import replace
+from multidict import istr
 from xxhash import xxh3_64_intdigest as hash64
 
 from ...routing.balance.slots import adapter_hash
@@ -19,7 +20,10 @@ from ..routes import Route
 from .state import Request
 from .summary import Summary
 
-_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+# The first is our own, and the others are Codex's.
+_SESSION_HEADERS = tuple(map(istr, ["X-Session-ID", "thread-id", "session-id", "session_id"]))
+_CLAUDE_SESSION, _CLAUDE_AGENT = istr("x-claude-code-session-id"), istr("x-claude-code-agent-id")
 _FEW_TOKENS = 4
 _PRIORITIES = {name: Priority(rank) for name, rank in RANK.items()}
 
@@ -63,9 +67,11 @@ def ticket_for(catalog: Catalog, target: Target, summary: Summary, request: Requ
     if request.tenant_name and tenant.private_cache:
         _check_private(request.route, model)
         prompt = prompt.for_tenant(tenant.name)
-    if session := _session_of(request, summary, model):
-        prompt = replace(prompt, session=session)
-    is_shared = bool(catalog.shared_caches) and request.path in _GENERATING
+    if request.conversation:
+        # An agent may use several models under one name, and each model has its own cache.
+        name = f"{tenant.name}\0{model.name}\0{request.conversation}"
+        prompt = replace(prompt, session=hash64(name.encode(errors="surrogatepass")))
+    is_shared = bool(catalog.shared_caches) and request.path in GENERATING
     return Ticket(
         model.base,
         prompt,
@@ -107,12 +113,12 @@ def _check_private(route: Route, model: Model) -> None:
         )
 
 
-def _session_of(request: Request, summary: Summary, model: Model) -> int:
-    """The hash of the name that a client gives its conversation, or 0.
-
-    An agent may use several models under one name, and each model has its own cache.
-    """
-    name = summary.fields.get("prompt_cache_key") or request.http.headers.get("X-Session-ID")
-    if not (name and isinstance(name, str)):
-        return 0
-    return hash64(f"{request.tenant.name}\0{model.name}\0{name}".encode(errors="surrogatepass"))
+def conversation_of(request: Request, summary: Summary) -> str:
+    """The name that the client gives it, if any."""
+    if (key := summary.fields.get("prompt_cache_key")) and isinstance(key, str):
+        return key
+    get = request.http.headers.get
+    for header in _SESSION_HEADERS:
+        if name := get(header):
+            return name
+    return f"{name}\0{get(_CLAUDE_AGENT, '')}" if (name := get(_CLAUDE_SESSION)) else ""

@@ -62,9 +62,10 @@ class StoredResponses:
             what = "Responses that are yet to be stored fill the gateway's buffer"
             raise over_limit(429, what, "buffered_bytes", limit)
         # Our own id: a client can choose vLLM's, and so could overwrite an earlier turn.
-        own = {"id": f"resp_{secrets.token_hex(24)}", _PREVIOUS: previous, "store": is_stored}
+        id = f"resp_{secrets.token_hex(24)}"
+        own = {"id": id, _PREVIOUS: previous, "store": is_stored}
         meter = ResponseMeter(request.route.dialect, own, hold)
-        return Draft(previous, input, settings.keep_days * 86400 * is_stored, meter, hold)
+        return Draft(id, previous, input, settings.keep_days * 86400 * is_stored, meter, hold)
 
     async def recall(self, request: Request, draft: Draft) -> tuple[list[str], bytes]:
         """The earlier responses' ids, and the whole conversation's items if there are any."""

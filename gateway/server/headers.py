@@ -1,6 +1,7 @@
 """Which headers cross the gateway, in each direction."""
 
 import random
+import re
 from collections.abc import Iterable
 
 from aiohttp import web
@@ -61,6 +62,7 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {
 _TO_PROVIDER = (b"content-type", b"accept", b"anthropic-version", b"anthropic-beta")
 _OF_THE_BODY = (b"content-type", b"content-length", b"content-encoding", b"cache-control")
 _NOR_LENGTH = _NOT_TO_CLIENT | {b"content-length"}  # with one, an error event would not fit
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 _EXPOSED = ", ".join(
     ["x-request-id", "x-warmgate-replica", "retry-after", "x-warmgate-model"]
     + ["retry-after-ms", "x-should-retry", "request-id"]
@@ -142,6 +144,11 @@ def _without(headers: RawHeaders, dropped: frozenset[bytes]) -> bytes:
 
 def request_id(http: web.BaseRequest) -> str:
     return http.headers.get("x-request-id") or random.getrandbits(128).to_bytes(16).hex()
+
+
+def trace_id(http: web.BaseRequest) -> str:
+    parent = http.headers.get("traceparent")
+    return found[1] if parent and (found := _TRACEPARENT.match(parent)) else ""
 
 
 def cors(http: web.BaseRequest, allowed: tuple[str, ...]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import re
 
 from ..dialects.chat import USAGE_BYTES, Chat, Tokens
 from ..upstream.connection import Head
+from .addition import Addition
 from .events import event_around, replace_events
 
 _HAS_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
@@ -18,6 +19,7 @@ class Meter:
     is_holding = False  # the answer's end, which the writer then leaves open
     extra_events = 0  # those that shared a write with another
     most_cached: int | None = None  # More were computed for this request, by an earlier call.
+    addition: Addition | None = None
     _usage_on = b""  # Of a body whose usage is to be corrected.
     _is_stream = _is_error = False
     _before = b""
@@ -26,6 +28,10 @@ class Meter:
         self._dialect = dialect
         self._counts: dict[bytes, bytes] = {}
 
+    @property
+    def changes_body(self) -> bool:
+        return self.most_cached is not None or self.addition is not None
+
     def begin(self, head: Head) -> None:
         self._is_stream, self._is_error = head.is_event_stream, head.status >= 400
         if not (head.is_json or head.is_event_stream):  # vLLM's embeddings as plain bytes
@@ -33,6 +39,14 @@ class Meter:
 
     def feed(self, data: bytes, is_last: bool) -> bytes:
         """Takes whole events, or a piece of a body. Returns what the client gets of it."""
+        data = self._read(data, is_last)
+        if not self.addition or self._is_error:
+            return data
+        if self._is_stream:
+            return self.addition.to_events(data, self.tokens)
+        return self.addition.to_body(data, self.tokens) if is_last else data
+
+    def _read(self, data: bytes, is_last: bool) -> bytes:
         if self.most_cached is not None and not self._is_error:
             data = self._corrected(data, is_last, self.most_cached)
         if self._is_error or not data:

@@ -14,6 +14,7 @@ from .meter import Meter
 from .resume.transcript import PACK_BYTES, PACK_WRITES, Transcript
 
 _COPIED_BYTES = 2**16  # up to here, a copy costs less than a second write
+_OPENING_BYTES = 512
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
@@ -34,6 +35,7 @@ class Writer(Struct, eq=False):
     is_foreign: bool = False  # The answer is a provider's, whose headers tell of our account.
     transcript: Transcript | None = None
     meter: Meter | None = None  # it may change what is sent. The tail and the transcript stay whole
+    opening: bytes = b""  # The start of the answer, which has its id.
     _held_head: tuple[Head, bytes] | None = None
     _last: bytes = b""
     _before_last: bytes = b""
@@ -53,13 +55,14 @@ class Writer(Struct, eq=False):
 
     def begin(self, head: Head, own: bytes, whole_body: bytes | None = None) -> None:
         self.status, self.is_stream = head.status, head.is_event_stream
+        self.opening = whole_body[:_OPENING_BYTES] if whole_body else b""
         if meter := self.meter:
             meter.begin(head)
             shown = meter.feed(whole_body or b"", whole_body is not None)
             if meter.is_holding:
                 self._held_head, self._last = (head, own), whole_body or b""
                 return
-            if meter.most_cached is not None and head.is_json:  # Its length may change.
+            if meter.changes_body and head.is_json:  # Its length may change.
                 whole_body = whole_body and shown
                 head = head.with_length(len(shown) if whole_body is not None else None)
         if head.is_event_stream:
@@ -92,6 +95,8 @@ class Writer(Struct, eq=False):
         if not data or (self.is_stream and are_comments(data)):
             self._send(shown)
             return False
+        if not self.writes:
+            self.opening = data[:_OPENING_BYTES]
         self.write_chunk(framed, shown)
         self.client.count_unsent(len(framed))
         if self.transcript and len(data) > PACK_BYTES:

@@ -13,6 +13,7 @@ from ..server.foreign import name_in
 from .caller import ANYONE, Caller
 from .keys import Keys
 
+BROWSER_CHALLENGE = 'Basic realm="Any name, and an API key"'
 # Of a reverse proxy, or of a web page.
 _FROM_ELSEWHERE = (
     *("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP"),
@@ -43,7 +44,7 @@ async def authenticate_browser(keys: Keys, http: web.BaseRequest) -> Caller:
         password = base64.b64decode(encoded).decode().partition(":")[2]
         if scheme.lower() == "basic" and password and (caller := keys.caller_of(password)):
             return caller
-    return await authenticate(keys, http, 'Basic realm="Any name, and an API key"')
+    return await authenticate(keys, http, BROWSER_CHALLENGE)
 
 
 def check_admin(tenant: Tenant) -> None:

@@ -21,6 +21,7 @@ from .window import Window
 ASSUMED_CACHE_TOKENS = 1_000_000
 _STALLING_BYTES = 2048  # A shorter prefill hardly holds up the streams beside it.
 _RECENT_READINGS = 15  # about half a minute
+_STALE_SECONDS = 10.0  # An engine that has not been read for so long has no rates.
 
 
 class TokenScale:
@@ -139,8 +140,8 @@ class Replica:
     def requests(self) -> int:
         return self.owned + self.unowned
 
-    def figures(self) -> Figures:
-        if len(self._recent) < 2:
+    def figures(self, now: float) -> Figures:
+        if len(self._recent) < 2 or now > self.read_at + _STALE_SECONDS:
             return Figures(self.requests)
         (began, old), (ended, new) = self._recent[0], self._recent[-1]
         queries, firsts = new.cache_queries - old.cache_queries, new.first_tokens - old.first_tokens

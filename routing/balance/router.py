@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..cache.forks import Forks
+from ..cache.misses import Conversations
 from ..cache.prompt import Prompt
 from ..poison import Crash, Suspects
 from ..protocol.peer_messages import (
@@ -26,6 +27,7 @@ from ..protocol.peer_messages import (
     Read,
     Reading,
     Stage,
+    Turn,
 )
 from .policy import Candidate, Request
 from .replica import Lease, Replica
@@ -69,6 +71,7 @@ class Router:
         self._count = 0
         self.forks = Forks()
         self._sessions = Sessions()
+        self.conversations = Conversations()
 
     def weigh(self, prompt: Prompt, replicas: Sequence[Replica], now: float) -> Weighing:
         matches = [replica.index.match(prompt) for replica in replicas]
@@ -144,6 +147,11 @@ class Router:
         if self._outbox.is_linked:
             self._outbox.add(Read(replica.url, reading))
 
+    def add_turn(self, turn: Turn) -> None:
+        self.conversations.add(turn)
+        if self._outbox.is_linked:
+            self._outbox.add(turn)
+
     def blame(self, digest: int, replica: Replica, weight: int, now: float) -> None:
         self.hear("", message := Crashed(digest, replica.url, weight, 0.0), now)
         if self._outbox.is_linked:
@@ -180,6 +188,8 @@ class Router:
                 lease.found_bytes = message.found_bytes
                 self._end(lease, message.reply_bytes, now)
                 return lease
+            case Turn():
+                self.conversations.add(message)
             case Read() if message.replica in self.replicas:
                 self.replicas[message.replica].take_reading(message.reading, now)
             case Cached() if message.replica in self.replicas:

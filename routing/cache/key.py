@@ -58,7 +58,7 @@ def read_prompt(body: Json, seed: int, api: Api = _CHAT) -> Prompt:
     else:
         _mix_settings(turns, body, _MESSAGES_SETTINGS, messages.effort(body))
         messages.read(turns, body)
-    return turns.build()
+    return turns.build(turns.outline())
 
 
 def read_unparsed(body: bytes, seed: int) -> Prompt:
@@ -69,11 +69,11 @@ def read_unparsed(body: bytes, seed: int) -> Prompt:
 
 
 def _mix_settings(turns: Turns, body: Json, names: frozenset[str], effort: Any) -> None:
-    given = {name: body.get(name) for name in names} | {"reasoning_effort": effort}
+    given = {name: body.get(name) for name in names if name != "reasoning_effort"}
     if given.get("add_special_tokens") is ("messages" not in body):  # as by default
         del given["add_special_tokens"]
-    if settings := {name: value for name, value in given.items() if value not in (None, {})}:
-        turns.mix(canonical(settings))
+    others = {name: value for name, value in given.items() if value not in (None, {})}
+    turns.set_options(effort, others)
 
 
 def _read_older_style(turns: Turns, body: Json) -> None:
@@ -108,6 +108,7 @@ def _read_messages(turns: Turns, chat: list[Any]) -> None:
             turns.say(role, content)
         else:
             _read_reply(turns, message)
+        turns.mark()
 
 
 def _read_reply(turns: Turns, message: Json) -> None:

@@ -38,6 +38,7 @@ def _read_messages(turns: Turns, messages: list[Any]) -> None:
             _read_blocks(turns, role, content)
         else:
             turns.say(role, content)
+        turns.mark()
 
 
 def _system_text(turns: Turns, content: Any) -> str:

@@ -14,6 +14,15 @@ LARGEST_BLOCK = 2048
 MAX_BLOCKS = 2048
 
 
+class Outline(Struct, frozen=True, gc=False):
+    """The chain's value after a chat's effort, options, system text, tools, and each message."""
+
+    marks: bytes  # Eight bytes each.
+    ends: list[int]
+    first_message: int | None  # The client's index of the first message after the system text.
+    opener: int  # A hash of the first user message alone, which no change before it alters.
+
+
 class Prompt(Struct, frozen=True, gc=False):
     hashes: list[int]
     ends: list[int]  # bytes from the prompt's start to the end of each block
@@ -22,6 +31,7 @@ class Prompt(Struct, frozen=True, gc=False):
     is_text: bool  # False when sizes are guesses, as for images
     adapter: int = 0  # a hash of its name, if the engine must have one in a slot
     session: int = 0  # the hash of the name that the client gave its conversation, if any
+    outline: Outline | None = None
 
     @property
     def size(self) -> int:
@@ -46,7 +56,7 @@ NO_PROMPT = Prompt([], [], {}, 0, False)
 class PromptBuilder:
     """Where a block ends depends only on what came before it, so prefixes keep their hashes."""
 
-    __slots__ = ("_ends", "_hashes", "_is_text", "_replies", "_size", "last", "opening")
+    __slots__ = ("_apart", "_ends", "_hashes", "_is_text", "_replies", "_size", "last", "opening")
 
     def __init__(self, seed: int) -> None:
         self.last = seed
@@ -56,6 +66,7 @@ class PromptBuilder:
         self._replies: dict[int, int] = {}
         self._size = 0
         self._is_text = True
+        self._apart: int | None = None  # A second chain, while one is wanted.
 
     def mix(self, data: bytes) -> None:
         """Makes every later hash depend on `data`, which takes no room in the cache."""
@@ -64,6 +75,8 @@ class PromptBuilder:
     def add(
         self, data: bytes, smallest: int = SMALLEST_BLOCK, largest: int = LARGEST_BLOCK
     ) -> None:
+        if self._apart is not None:
+            self._apart = hash64(data, self._apart)
         last, size, start, left = self.last, self._size, 0, len(data)
         while left > (step := largest if size > largest else smallest if size < smallest else size):
             self._hashes.append(last := hash64(data[start : start + step], last))
@@ -78,6 +91,8 @@ class PromptBuilder:
     def add_opaque(self, data: bytes, size: int) -> None:
         """One block by digest, for content whose bytes say nothing about its tokens."""
         self.mix(data)
+        if self._apart is not None:
+            self._apart = hash64(data, self._apart)
         self._size += size
         self._is_text = False
         self._hashes.append(self.last)
@@ -86,9 +101,9 @@ class PromptBuilder:
     def end_reply(self, first_block: int) -> None:
         self._replies[first_block] = len(self._hashes)
 
-    def build(self) -> Prompt:
+    def build(self, outline: Outline | None = None) -> Prompt:
         hashes, ends, replies = self._hashes, self._ends, self._replies
         if len(hashes) > MAX_BLOCKS:
             del hashes[MAX_BLOCKS - 1 : -1], ends[MAX_BLOCKS - 1 : -1]
             replies = {first: end for first, end in replies.items() if end < MAX_BLOCKS}
-        return Prompt(hashes, ends, replies, self.opening or 0, self._is_text)
+        return Prompt(hashes, ends, replies, self.opening or 0, self._is_text, 0, 0, outline)

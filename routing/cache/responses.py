@@ -51,6 +51,7 @@ def _read_items(turns: Turns, items: list[Any]) -> None:
             turns.say("tool", item["output"])
         else:
             turns.say("tool", {name: one for name, one in item.items() if name not in _UNSEEN})
+        turns.mark()
 
 
 def _first_text(content: Any) -> Any:

@@ -5,12 +5,13 @@ names of speakers and marks such as `cache_control` are left out: templates seld
 """
 
 import json
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import orjson
 
-from .prompt import MAX_BLOCKS, PromptBuilder
+from .prompt import MAX_BLOCKS, Outline, PromptBuilder
 
 Json = dict[str, Any]
 
@@ -31,12 +32,32 @@ _PARSED_ARGUMENTS = 2**16  # longer ones count as they are spelled
 
 
 class Turns(PromptBuilder):
-    __slots__ = ("_reply_start", "_room")
+    __slots__ = ("_mark_ends", "_marks", "_opener", "_reply_start", "_room", "first_message")
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._reply_start: int | None = None
         self._room = 2 * MAX_ITEMS  # for the items of all lists together
+        self._marks, self._mark_ends, self._opener = [seed, seed], [0, 0], seed
+        self.first_message: int | None = None
+
+    def set_options(self, effort: Any, others: Json) -> None:
+        """These come before all else."""
+        for position, value in enumerate((effort, others)):
+            if value not in (None, {}):
+                self.mix(canonical(value))
+            self._marks[position] = self.last
+
+    def mark(self) -> None:
+        """Notes the end of one of the client's messages."""
+        self._marks.append(self.last)
+        self._mark_ends.append(self._size)
+
+    def outline(self) -> Outline | None:
+        if self.first_message is None:
+            return None
+        marks = array("Q", self._marks).tobytes()
+        return Outline(marks, self._mark_ends, self.first_message, self._opener)
 
     def each(self, items: Any) -> Iterable[Any]:
         """A list's items, of which those past the limit become one block. Else the one value."""
@@ -62,12 +83,14 @@ class Turns(PromptBuilder):
             self.last ^= _ROLES[role]
         else:
             self.mix(canonical(role))
+        if self.opening is None and role == "user":
+            self._apart = self._opener
         if type(content) is not str or (role == "system" and content.startswith(BILLING_LINE)):
             self.add_parts(content, role == "system")
         else:
             self.add(content.encode("utf-8", "surrogatepass"))
-        if self.opening is None and role == "user":
-            self.opening = len(self._hashes) - 1
+        if self._apart is not None:
+            self.opening, self._opener, self._apart = len(self._hashes) - 1, self._apart, None
 
     def reason(self, text: Any) -> None:
         if text:
@@ -80,9 +103,12 @@ class Turns(PromptBuilder):
         self._add_to_reply(_CALL, canonical([name, arguments or {}]))
 
     def offer(self, tools: list[Any]) -> None:
-        """Each as `function` gives it."""
+        """Each as `function` gives it. All that came before is the system text."""
+        del self._marks[2:], self._mark_ends[2:]
+        self.mark()
         if tools:
             self.add(canonical(tools))
+        self.mark()
 
     def add_parts(self, content: Any, is_system: bool = False) -> None:
         """Texts that follow each other are one, as vLLM joins them with a line break."""
@@ -130,16 +156,16 @@ def read_turns(
     turns: Turns, messages: list[Any], tools: list[Any], read: Callable[[Turns, list[Any]], None]
 ) -> None:
     """Most templates write the tools after the system prompt."""
-    if tools:
-        start = 0
-        for message in messages[:MAX_ITEMS]:
-            if as_object(message).get("role") not in ("system", "developer"):
-                break
-            start += 1
+    start = 0
+    for message in messages:
+        if start == MAX_ITEMS or as_object(message).get("role") not in ("system", "developer"):
+            break
+        start += 1
+    if start:
         read(turns, messages[:start])
-        turns.offer(tools)
-        messages = messages[start:]
-    read(turns, messages)
+    turns.offer(tools)
+    turns.first_message = start
+    read(turns, messages[start:] if start else messages)
     turns.close_reply()
 
 

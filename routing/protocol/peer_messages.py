@@ -1,4 +1,4 @@
-"""What gateways tell each other: keyed hashes, counts and names, never a client's text.
+"""What gateways tell each other: keyed hashes, counts, ids and names, never a prompt's text.
 
 A batch is a MessagePack list of these. A message may gain fields at its end; any other change
 needs a new protocol name.
@@ -168,6 +168,37 @@ class LeftUsage(_Message, tag=10):
     day: bytes
 
 
+class Turn(_Message, tag=11):
+    """The outline of a prompt, with which the next of its conversation is compared."""
+
+    tenant: str
+    keys: tuple[int, ...]  # Of its conversation, the most exact one first.
+    model: str
+    marks: bytes
+    size: Size
+
+
+class Topic(IntEnum):
+    RECORD = 0  # Of the request whose id is the key.
+    SLOWEST = 1
+    TURN = 2  # Of the answer whose id is the key.
+    TRAFFIC = 3
+
+
+class Question(_Message, tag=12):
+    """It asks for what only the gateway that served a request knows."""
+
+    number: int
+    topic: Topic
+    tenant: str | None  # None stands for all.
+    key: str
+
+
+class Answer(_Message, tag=13):
+    number: int
+    body: bytes
+
+
 PeerMessage = (
     Began
     | FirstToken
@@ -180,6 +211,9 @@ PeerMessage = (
     | Crashed
     | Spent
     | LeftUsage
+    | Turn
+    | Question
+    | Answer
 )
 
 encode_batch = msgspec.msgpack.Encoder().encode

@@ -47,7 +47,7 @@ class ModelStatus(Struct):
     name: str
     state: str
     reason: str
-    wanted: int  # replicas
+    wanted: int | None  # Replicas. Only the controller knows.
     queued: int
     waits: Waits = field(default_factory=Waits)
 

@@ -138,5 +138,6 @@ def test_the_page(busy):
         busy.served.process.kill()
         expect(page.locator("#warnings")).to_contain_text("The controller does not answer")
         expect(page.locator("#models tr", has_text="m-1")).to_contain_text("ready")
+        expect(page.locator("#models h2").first).to_contain_text("unknown how many are wanted")
         browser.close()
     assert set(asked) == {url, f"{url}.json"} and not errors

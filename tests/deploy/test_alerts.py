@@ -15,6 +15,18 @@ WANTED = 'warmgate_replicas_wanted{model="m"}'
 CASES = {
     "RequestsFail": (OK.replace("ok", "broken"), "0+2x30", "0+0.5x30", {OK: "0+100x30"}),
     "Overloaded": (OK.replace("ok", "overloaded"), "0+1x30", "0x25 9x5", {}),
+    "FirstTokenSlow": (
+        'warmgate_time_to_first_token_seconds_bucket{model="m",priority="high",le="5.0"}',
+        "0+90x30",
+        "0+96x30",
+        {'warmgate_time_to_first_token_seconds_count{model="m",priority="high"}': "0+100x30"},
+    ),
+    "StreamsCrawl": (
+        'warmgate_time_per_output_token_seconds_bucket{model="m",le="0.25"}',
+        "0+80x30",
+        "0+95x30",
+        {'warmgate_time_per_output_token_seconds_count{model="m"}': "0+100x30"},
+    ),
     "ReplicasMissing": (
         'warmgate_replicas{model="m",state="ready"}',
         "1x30",

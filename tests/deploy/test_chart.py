@@ -44,6 +44,8 @@ OPTIONS = {
     "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "search"}}}]},
     "monitoring": {"podMonitor": True, "scrapeConfig": True, "labels": {"release": "prometheus"}},
 }
+ROOT = CHART.parents[2]
+EVERY_FILE = [*sorted(ROOT.glob("examples/*.yaml")), *ROOT.glob("tests/**/every-key*.yaml")]
 AUTOSCALING = {"autoscaling": {"enabled": True}, "workers": {"gpu": {"maxReplicas": 6}}}
 RAY_OPTIONS = {
     "faultTolerance": {"redisAddress": "valkey:6379", "redisUsername": "ray"},
@@ -320,12 +322,31 @@ def test_no_secret_is_written_in_the_clear(helm):
         ("mode=proxy,proxy.selector.app=vllm", "starts no Ray"),
         ("monitoring.scrapeConfig=true", "secrets.metricsKey"),
         ("config.store=redis://:hunter2@valkey", "secrets.storePassword"),
+        ("config.store=redis://:$\\{STORE_PASSWORD\\}@valkey", "Set secrets.storePassword"),
+        ("config.gateway.access_log=$\\{LOG\\}", "${LOG}, which no pod is given"),
+        ("config.models[0].source=m,config.models[0].env.A=$\\{B\\}", "${B}, which no pod"),
+        ("config.tenants[0].name=a,config.tenants[0].priorty=low", "priorty is an unknown key"),
+        ("config.tenants[0].name=a,config.tenants[0].priority=soon", "priority has a value"),
+        ("config.tenants[0].name=a,config.tenants[0].keys[0]=hunter2", "only a key's hash"),
+        ("config.tenants[0].name=a,config.tenants[0].keys[0].hash=hunter2", "only a key's hash"),
+        ("config.tenants[0].name=a,config.tenants[0].keys=hunter2", "keys has a value"),
+        ("config.tenants[0].priority=low", "lacks `name`"),
+        ("config.gateway.limits.queue_second=1", "queue_second is an unknown key"),
+        ("config.routing[0]=prefix", "cannot be a list"),
+        ("config.models[0].source=m,config.models[0].env.HF_TOKEN=hunter2", "would show"),
+        (f"config.x-note=sk-{'0' * 48}", "looks like a key"),
     ],
 )
 def test_wrong_values_are_refused_with_the_way_out(helm, flag, message):
     values = [REQUIRED, TWO_NODES]
     done = helm.run("template", "llm", CHART, "--set", flag, values=values)
-    assert done.returncode and message in done.stderr
+    assert done.returncode and message in done.stderr and "hunter2" not in done.stderr
+
+
+@pytest.mark.parametrize("file", EVERY_FILE, ids=lambda path: path.stem)
+def test_it_takes_every_file_that_warmgate_takes(helm, file):
+    anything = {"pod": {"envFrom": [{"secretRef": {"name": "variables"}}]}}
+    assert helm.render(anything | {"config": file.read_text()})
 
 
 @pytest.mark.parametrize(

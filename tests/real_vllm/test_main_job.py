@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import anthropic
 import jsonschema
 import pytest
 
@@ -79,6 +80,36 @@ def test_only_its_owner_hits_a_tenants_prefix(served, api):
     answers = [http(served.url + PATHS[api], body, f"sk-{name}")[2] for name in "aab"]
     hits = [bool(re.search(rb'"cache(d|_read_input)_tokens": ?[1-9]', one)) for one in answers]
     assert hits == [False, True, False]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_both_sdks_read_why_the_cache_was_missed(served, stream):
+    rules, asked = f"Be brief, {stream}. " * 40, [{"role": "user", "content": "Hello."}]
+
+    def response(system, id=None):
+        options = {"prompt_cache_options": {"comparison_response_id": id}, "stream": stream}
+        reply = served.sdk().responses.create(
+            model="m", instructions=system, input=asked, max_output_tokens=2, **options
+        )
+        return list(reply)[-1].response if stream else reply
+
+    def message(system, id=None):
+        sdk = anthropic.Anthropic(base_url=served.url, api_key="none").messages
+        body = {"model": "m", "system": system, "messages": asked, "max_tokens": 2}
+        body["diagnostics"] = {"previous_message_id": id}
+        if not stream:
+            return sdk.create(**body)
+        with sdk.stream(**body) as events:
+            return events.get_final_message()
+
+    first = response(rules)
+    assert response(rules, first.id).prompt_cache_diagnostics.type == "cache_hit"
+    told = response(f"It is 14:02. {rules}", first.id).prompt_cache_diagnostics
+    assert told.reason == "input_changed" and told.cache_missed_tokens > 100
+    first = message(rules)
+    assert message(rules, first.id).diagnostics is None
+    changed = message(f"It is 14:03. {rules}", first.id)
+    assert changed.diagnostics.cache_miss_reason.type == "system_changed"
 
 
 async def test_usage_is_the_engines_own_count(served):

@@ -142,7 +142,7 @@ class ApiServer:
     def path(version, kind, namespace=None):
         path = f"/apis/{version}" if "/" in version else f"/api/{version}"
         path += f"/namespaces/{namespace}" if namespace else ""
-        return f"{path}/{kind.lower()}s".replace("policys", "policies")
+        return f"{path}/{kind.lower()}s".replace("policys", "policies").replace("sss", "sses")
 
     def get(self, version, kind, namespace, name):
         status, body = self.ask("GET", f"{self.path(version, kind, namespace)}/{name}")

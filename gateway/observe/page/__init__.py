@@ -12,9 +12,18 @@ def status_page() -> tuple[str, str]:
     folder = files(__name__)
     html = (folder / "page.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for name, directive in (("page.css", "style-src"), ("page.js", "script-src")):
-        source = (folder / name).read_text("utf-8")
-        html = html.replace(f"{{{{{name}}}}}", source)
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        policy.append(f"{directive} 'sha256-{digest}'")
+    for directive, names in (
+        ("style-src", ["page.css"]),
+        ("script-src", ["elements.js", "page.js"]),
+    ):
+        for name in names:
+            source = (folder / name).read_text("utf-8")
+            html = html.replace(f"{{{{{name}}}}}", source)
+            digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+            directive += f" 'sha256-{digest}'"
+        policy.append(directive)
     return html, "; ".join(policy)
+
+
+def sign_in_page() -> str:
+    return (files(__name__) / "sign_in.html").read_text("utf-8")

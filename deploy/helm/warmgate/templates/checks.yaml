@@ -26,6 +26,13 @@
 {{- with $file.Error }}
 {{- fail (print "config is not a warmgate.yaml. To pass a file, use --set-file config=FILE. " .) }}
 {{- end }}
+{{- $schema := .Files.Get "warmgate.schema.json" | fromJson }}
+{{- include "warmgate.checkValue" (dict "defs" (get $schema "$defs") "kind" $schema "value" $file "path" "config") }}
+{{- include "warmgate.checkSecrets" $file }}
+{{- include "warmgate.checkVariables" (list . $file) }}
+{{- if regexMatch `\b(sk-[\w-]{20,}|hf_[A-Za-z]{30,})` (include "warmgate.file" .) }}
+{{- fail "config holds what looks like a key, perhaps in a comment, and the ConfigMap would show it. Take it out." }}
+{{- end }}
 {{- $store := toString $file.store }}
 {{- if and (contains "@" $store) (not (contains "}@" $store)) }}
 {{- fail "config.store holds a password, which the ConfigMap would show. Put it in secrets.storePassword, and write ${STORE_PASSWORD} in its place." }}
@@ -38,14 +45,11 @@
 {{- end }}
 {{- $own := list }}
 {{- range $file.models }}
-{{- if not (and (kindIs "map" .) .url) }}{{ $own = append $own . }}
-{{- else if and .key (not (regexMatch `^\$\{\w+\}$` (toString .key))) }}
-{{- fail "A model's key would show in the ConfigMap. Write key: ${NAME}, and give NAME a secretKeyRef in pod.env." }}
-{{- end }}
+{{- if not .url }}{{ $own = append $own . }}{{ end }}
 {{- end }}
 
 {{- if eq $values.mode "proxy" }}
-{{- if not (or $values.proxy.selector $values.proxy.upstreams $file.models) }}
+{{- if not (or $values.proxy.selector $values.proxy.upstreams (gt (len (default list $file.models)) (len $own))) }}
 {{- fail "mode=proxy needs proxy.selector or proxy.upstreams." }}
 {{- end }}
 {{- if or $own $values.workers $values.autoscaling.enabled $values.faultTolerance.redisAddress }}

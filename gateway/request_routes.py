@@ -1,0 +1,33 @@
+"""GET /v1/requests and /v1/requests/ID: the records of recent requests, from all gateways."""
+
+import orjson
+from aiohttp import web
+
+from ..routing.protocol.peer_messages import Topic
+from ..routing.protocol.tenants import Tenant
+from .cluster.questions import Questions
+from .errors import Refusal, check_method, json_response, unavailable
+from .observe.recent import KEPT, SLOWEST
+from .observe.record import shortened
+
+PATH = "/v1/requests"
+
+
+async def answer(questions: Questions, http: web.BaseRequest, tenant: Tenant) -> web.Response:
+    check_method(http, "GET", "HEAD")
+    whose = None if tenant.admin else tenant.name
+    if not (id := shortened(http.path.removeprefix(PATH).removeprefix("/"))):
+        answers, _ = await questions.ask(Topic.SLOWEST, whose)
+        lines = [line for one in answers for line in orjson.loads(one)]
+        lines.sort(key=lambda line: -(line["first_token_seconds"] or line["seconds"]))
+        return json_response({"object": "list", "data": lines[:SLOWEST]})
+    answers, are_all = await questions.ask(Topic.RECORD, whose, id)
+    if answers:
+        return json_response(max(map(orjson.loads, answers), key=lambda line: line["time"]))
+    if not are_all:
+        raise unavailable("peer_unavailable", "A gateway that may know it does not answer.")
+    message = (
+        f"No request that you may see has this id. Each gateway keeps the last {KEPT:,} that have "
+        "ended, until it restarts. The access log has older ones."
+    )
+    raise Refusal(404, "request_not_found", message)
