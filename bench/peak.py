@@ -1,4 +1,4 @@
-"""Time to the first token against load, through real gateway processes onto modelled replicas.
+"""The first token and the whole answer against load, through real gateway processes onto modelled replicas.
 
     python -m bench.peak TRACE [--against WARMGATE] [--plot FILE]
 
@@ -18,14 +18,18 @@ from .routing import measure
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    labels = {"first_token_seconds": "mean", "first_token_p99": "99th percentile"}
-    for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+    labels = {
+        "first_token_seconds": "first token, mean",
+        "first_token_p99": "first token, 99th percentile",
+        "seconds": "whole answer, mean",
+    }
+    for axes, (key, label) in zip(figure.subplots(1, 3), labels.items(), strict=True):
         for router in dict.fromkeys(row["router"] for row in rows):
             own = [row for row in rows if row["router"] == router]
             width = 3 if router == "warmgate" else 1.5
             loads, seconds = [row["load"] for row in own], [row[key] for row in own]
             axes.plot(loads, seconds, "o-", linewidth=width, label=router)
-        axes.set(xlabel="times the trace's own rate", ylabel=f"first token, {label} (s)")
+        axes.set(xlabel="times the trace's own rate", ylabel=f"{label} (s)")
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)

@@ -46,6 +46,7 @@ async def measure(router: str, gateways: int, args: argparse.Namespace) -> dict[
         "hit_rate": round(found["hit_rate"], 3),
         "first_token_seconds": round(found["time_to_first_token"]["mean"] * args.speed, 2),
         "first_token_p99": round(found["time_to_first_token"]["p99"] * args.speed, 1),
+        "seconds": round(found["duration"]["mean"] * args.speed, 1),
         "machine_busy_percent": round(psutil.cpu_percent()),
     }
 

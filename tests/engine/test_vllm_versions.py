@@ -11,6 +11,7 @@ from warmgate.engine.config.spec import ModelSpec
 from warmgate.engine.decisions.vllm.versions import (
     CPU_VERSION,
     GPU_VERSION,
+    NIXL_VERSION,
     untested_warning,
     version_problem,
 )
@@ -18,7 +19,8 @@ from warmgate.engine.decisions.vllm.versions import (
 
 def test_the_extra_installs_the_tested_version():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["vllm"] == [f"vllm[audio]=={GPU_VERSION}"]
+    wanted = [f"vllm[audio]=={GPU_VERSION}", f"nixl=={NIXL_VERSION}"]
+    assert project["optional-dependencies"]["vllm"] == wanted
 
 
 @pytest.mark.parametrize("version", ["", f"{CPU_VERSION}+cpu", "0.35.1rc1+cu129", GPU_VERSION])

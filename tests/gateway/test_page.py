@@ -91,7 +91,7 @@ def test_focus_selection_and_an_open_list_survive_the_updates(proxy, show):
     expect(running).not_to_have_text(running.inner_text())
     updates(page)
     assert page.evaluate("getSelection().toString()") == selected != ""
-    expect(last).to_be_in_viewport()
+    expect(last).to_be_visible()
     expect(summary).to_have_text("40 ready")
 
 

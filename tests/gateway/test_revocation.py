@@ -79,7 +79,8 @@ def some_tenant(draw, name):
 
 
 def text_of(tenants, style):
-    document = {"gateway": {"resume": True}, "tenants": tenants}
+    prices = {model: {"prompt": 1, "completion": 1} for model in MODELS}
+    document = {"prices": prices, "tenants": tenants}
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=style)
 
 

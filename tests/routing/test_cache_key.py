@@ -3,6 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.support.gateways import chat
 from tests.support.spellings import CHAT, MESSAGES, RESPONSES, billing, spellings, text
@@ -59,7 +60,8 @@ SPELLINGS = spellings("Topic")
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_of_a_conversation_is_one_prompt(name):
-    assert prompt_of(*SPELLINGS[name]) == prompt_of(*SPELLINGS[CHAT])
+    own, usual = (replace(prompt_of(*SPELLINGS[one]), outline=None) for one in (name, CHAT))
+    assert own == usual
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

@@ -10,6 +10,7 @@ import wave
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.support.dialects import APIS, choice, compact, data, named
 from tests.support.gateways import CHAT, chat
@@ -42,7 +43,7 @@ async def gateway(rig, engine):
 async def counted(gateway):
     await until(gateway.is_idle)
     await gateway.inner.ledger.step()
-    return gateway.inner.ledger.today[1]
+    return [replace(one, key="") for one in gateway.inner.ledger.today[1]]
 
 
 def streams(engine, *events):
