@@ -1,4 +1,4 @@
-"""The first token and the whole answer against load, through real gateway processes onto modelled replicas.
+"""Times against load, through real gateway processes onto modelled replicas.
 
     python -m bench.peak TRACE [--against WARMGATE] [--plot FILE]
 

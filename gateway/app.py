@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -37,6 +38,7 @@ from .request.finish import Finisher
 from .request.misses import AnsweredTurns, Misses
 from .request.pipeline import Pipeline
 from .request.read import Reader
+from .request.recorder import Recorder
 from .request.state import Request
 from .request.stored import StoredResponses
 from .routes import FORWARDED, dialect_of
@@ -94,6 +96,7 @@ class Gateway:
             Topic.TURN: answered.find,
             Topic.TRAFFIC: self.traffic.lately,
         }
+        sources = {topic: partial(self._answer, source) for topic, source in sources.items()}
         questions, self.tracing = Questions(outbox, sources), _tracing()
         self.peers = Peers(
             router, outbox, catalog, queues, quotas, self.ledger, questions, keys, session
@@ -101,6 +104,7 @@ class Gateway:
         self.metrics = Metrics(catalog, queues, self.buffers, self.peers, self.traffic)
         self.metrics.registry.register(keys.staleness)
         self.access_log = AccessLog()
+        self.recorder = Recorder(self.metrics, self.access_log, recent)
         self.metrics.registry.register(UsageCounter(store, self.ledger, quotas))
         self.adapters = adapters = Adapters(catalog)
         self.metrics.registry.register(counts := AdapterCounts(catalog, adapters))
@@ -129,9 +133,7 @@ class Gateway:
             Admission(catalog, queues, router, seed),
             Decider(catalog, queues, router, seed),
         )
-        finisher = Finisher(
-            admission, quotas, catalog, self.metrics, self.access_log, self.ledger, recent
-        )
+        finisher = Finisher(admission, quotas, catalog, self.metrics, self.ledger, self.recorder)
         descriptors = Descriptors(catalog)
         self.clients = Clients(self.buffers, lambda: self.limits, descriptors.for_clients)
         responses = StoredResponses(store, self.buffers)
@@ -149,6 +151,10 @@ class Gateway:
             Misses(router, questions, answered),
         )
         self._watchers = KeyedTasks[Endpoint](lambda one: Watcher(one, router, queues.wake).watch())
+
+    def _answer(self, source: Source, tenant: str | None, key: str) -> bytes:
+        self.recorder.flush()
+        return source(tenant, key)
 
     def _on_catalog_change(self) -> None:
         for endpoint in self.catalog.endpoints.values():
@@ -213,6 +219,7 @@ class Gateway:
                     request.trace = self.tracing.begin(http.headers)
                 response = await self.pipeline.serve(request)
             else:
+                self.recorder.flush()
                 response = await self.own_routes.answer(http, path)
         except Refusal as refusal:
             self.count_refusal(refusal)

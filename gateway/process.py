@@ -76,6 +76,7 @@ async def serving(
             http.pre_shutdown()
             gateway.peers.close()
             await http.shutdown(0.1)
+            gateway.recorder.flush()
             await gateway.ledger.close()
             if gateway.tracing:
                 await gateway.tracing.close()

@@ -1,4 +1,4 @@
-"""The one place that counts outcomes, writes the log, and frees load and bytes."""
+"""The one place that counts what a request has used, and frees its load and its bytes."""
 
 import time
 
@@ -9,16 +9,14 @@ from ...routing.protocol.peer_messages import Stage
 from ..cluster.catalog import Catalog
 from ..cluster.queues import Ticket
 from ..dialects.chat import Tokens
-from ..observe.access_log import AccessLog
 from ..observe.metrics import Metrics
-from ..observe.recent import Recent
-from ..server.headers import trace_id
 from ..store.ledger import Ledger
 from ..store.usage import Usage
 from ..tenants.quotas import Quotas
 from ..upstream.endpoint import Endpoint
 from .admit import Admission
 from .attempt import Result
+from .recorder import Recorder
 from .state import Request
 
 
@@ -29,13 +27,11 @@ class Finisher:
         quotas: Quotas,
         catalog: Catalog,
         metrics: Metrics,
-        access_log: AccessLog,
         ledger: Ledger,
-        recent: Recent,
+        recorder: Recorder,
     ) -> None:
         self._admission, self._quotas, self._catalog = admission, quotas, catalog
-        self._metrics, self._access_log, self._ledger = metrics, access_log, ledger
-        self._recent = recent
+        self._metrics, self._ledger, self._recorder = metrics, ledger, recorder
 
     def end_attempt(self, request: Request, ticket: Ticket, result: Result) -> int:
         """Credits the endpoint with what it has computed. Returns the retries that this took."""
@@ -91,21 +87,7 @@ class Finisher:
         if tokens:
             self._ledger.add(_usage_of(request, tokens))
         request.body.clear()  # an exception's traceback may keep the request for a while
-        self._record(request)
-
-    def _record(self, request: Request) -> None:
-        request.ended, request.ended_utc = time.monotonic(), time.time()
-        request.client = request.http.remote
-        request.is_streamed = request.writer.is_stream and request.first_byte > 0
-        if request.outcome in ("engine_refused", "engine_error"):
-            request.error_code = request.outcome  # An engine's own code may be a client's text.
-        request.trace_id = request.trace.id if request.trace else trace_id(request.http)
-        self._metrics.note(request)
-        self._recent.note(request)
-        if self._access_log.path:
-            self._access_log.note(request)
-        if request.trace:
-            request.trace.end(request)
+        self._recorder.add(request)
 
 
 def _usage_of(request: Request, tokens: Tokens) -> Usage:

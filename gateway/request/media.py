@@ -60,6 +60,8 @@ def _media_parts(value: object) -> Iterator[dict[str, Any]]:
     pending = [value]
     while pending:
         if type(one := pending.pop()) is dict:
+            if len(one) == 2 and "role" in one and type(one.get("content")) is str:
+                continue  # Nearly every message is so plain.
             if not _MEDIA_KEYS.isdisjoint(one):
                 yield one
                 pending.append(one.get("source"))

@@ -54,9 +54,12 @@ class Misses:
             request.expected_bytes = lease.matched_bytes
         if not prompt.hashes or (turn and turn.model == ticket.model.name):
             return
-        outline, name = outline_of(prompt), request.conversation.encode(errors="surrogatepass")
-        # An agent's side requests carry its name too, so the first message tells them apart.
-        keys = (hash64(name, outline.opener), hash64(name)) if name else (outline.opener,)
+        outline = prompt.outline or outline_of(prompt)
+        keys: tuple[int, ...] = (outline.opener,)
+        if request.conversation:
+            # An agent's side requests carry its name too, so the first message tells them apart.
+            name = request.conversation.encode(errors="surrogatepass")
+            keys = hash64(name, outline.opener), hash64(name)
         if not turn:
             request.last_turn = self._router.conversations.last(request.tenant_name, keys)
         request.turn = Turn(
@@ -68,32 +71,35 @@ class Misses:
             addition = Diagnosis(request.asked, outline, request.turn).addition(request.path)
             meter.addition = None if ticket.model.provider else addition
 
-    def end(self, request: Request, turn: Turn) -> Miss | None:
-        ticket, last, writer = request.ticket, request.last_turn, request.writer
-        if not (ticket and 0 < writer.status < 400 and (request.first_byte or request.tokens)):
+    def end(self, request: Request, turn: Turn) -> None:
+        if not (0 < request.writer.status < 400 and (request.first_byte or request.tokens)):
             # Nothing of it is in a cache, so the next is compared with the one before.
+            last, request.turn = request.last_turn, None
             self._router.add_turn(replace(last, keys=turn.keys) if last else replace(turn, size=0))
-            return None
-        if request.path in DIAGNOSED and (id := _id_of_answer(request)):
+        elif request.path in DIAGNOSED and (id := _id_of_answer(request)):
             self._answered.add(id, turn)
-        serving = ticket.model.serving
-        if not (serving and serving[0].reading.caches_prefixes):
-            return None
-        tokens, told = request.tokens, None
-        prompt = turn.size / serving[0].scale.bytes_per_token
-        if tokens and tokens.prompt and not request.is_estimate:
-            prompt, count = tokens.prompt, request.route.dialect.cached_count
-            is_told = tokens.cached or serving[0].reports_hits or count in writer.tail
-            told = tokens.cached if is_told else None
-        found = Found(prompt, prompt * (request.expected_bytes / max(turn.size, 1)), told)
-        miss = miss_of(outline_of(ticket.prompt), turn, last, found)
-        if miss and last and miss.reason is Reason.EVICTED:
-            called = {call.replica for call in request.calls}
-            blocks = [one.index.match(ticket.prompt) for one in serving if one.id not in called]
-            held = prompt * ticket.prompt.size_of(max(blocks, default=0)) / max(turn.size, 1)
-            if held - found.cached > miss.tokens / 2:
-                return replace(miss, reason=Reason.ELSEWHERE)
-        return miss
+
+
+def explain_miss(request: Request) -> Miss | None:
+    ticket, turn, last = request.ticket, request.turn, request.last_turn
+    serving = ticket.model.serving if ticket else []
+    if not (ticket and turn and serving and serving[0].reading.caches_prefixes):
+        return None
+    tokens, told, size = request.tokens, None, max(turn.size, 1)
+    prompt = size / serving[0].scale.bytes_per_token
+    if tokens and tokens.prompt and not request.is_estimate:
+        prompt, count = tokens.prompt, request.route.dialect.cached_count
+        is_told = tokens.cached or serving[0].reports_hits or count in request.writer.tail
+        told = tokens.cached if is_told else None
+    found = Found(prompt, prompt * (request.expected_bytes / size), told)
+    miss = miss_of(outline_of(ticket.prompt), turn, last, found)
+    if miss and miss.reason is Reason.EVICTED:
+        called = {call.replica for call in request.calls}
+        blocks = [one.index.match(ticket.prompt) for one in serving if one.id not in called]
+        held = prompt * ticket.prompt.size_of(max(blocks, default=0)) / size
+        if held - found.cached > miss.tokens / 2:
+            return replace(miss, reason=Reason.ELSEWHERE)
+    return miss
 
 
 def _id_of_answer(request: Request) -> bytes | None:

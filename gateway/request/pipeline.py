@@ -114,7 +114,7 @@ class Pipeline:
             if request.meter:
                 request.tokens, request.is_estimate = count(request)
             if request.turn:
-                request.miss = self.misses.end(request, request.turn)
+                self.misses.end(request, request.turn)
             self.finisher.finish(request)
         return written(writer)
 

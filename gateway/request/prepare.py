@@ -92,10 +92,11 @@ def with_earlier_turns(request: Request, summary: Summary, items: bytes) -> list
 
 def for_lease(request: Request, body: list[bytes]) -> list[bytes]:
     """Where the replicas share their caches, a call may have to pull, or only to prefill."""
-    lease, changes = request.lease, dict[str, object]()
-    if lease and lease.source:
-        changes |= VLLM.pulling_from(lease.source.cache_address)
-    if lease and lease.stage is Stage.PREFILL:
+    lease = request.lease
+    if not (lease and (lease.stage or lease.source)):
+        return body
+    changes = dict(VLLM.pulling_from(lease.source.cache_address)) if lease.source else {}
+    if lease.stage is Stage.PREFILL:
         changes |= {"stream": False, **request.route.dialect.for_one_token}
     if not changes:
         return body

@@ -101,8 +101,8 @@ def first_change(outline: Outline, turn: Turn, last: Turn) -> Change | None:
         return Change(Part.MODEL)
     if turn.marks.startswith(last.marks) or last.marks.startswith(turn.marks):
         return None
-    pairs = zip(array("Q", turn.marks), array("Q", last.marks), strict=False)
-    at = next(at for at, (new, old) in enumerate(pairs) if new != old)
+    differing = int.from_bytes(turn.marks, "little") ^ int.from_bytes(last.marks, "little")
+    at = ((differing & -differing).bit_length() - 1) // 64  # The mark with the lowest such bit.
     if at < len(_HEAD):
         return Change(_HEAD[at], outline.ends[at - 1] if at else 0)
     first = outline.first_message

@@ -264,7 +264,7 @@ async def test_a_gateway_that_stops_writes_what_it_has(rig, engine, store_url, b
     await gateway.post(STREAMED, headers=A)
     await gateway.stop()
     [day] = await backend.days()
-    assert await backend.read_usage(day) == [Usage("a", "m", 1, 100, 32, 7)]
+    assert await backend.read_usage(day) == [Usage("a", "m", 1, 100, 32, 7, key="sha256:a4a6d307")]
 
 
 async def test_a_restart_does_not_reset_the_day(rig, engine, store_url):
