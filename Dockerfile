@@ -1,4 +1,4 @@
-# docker build --target gateway|cpu|gpu .     See docs/images.md.
+# docker build --target gateway|cpu|gpu .     See docs/kubernetes.md.
 ARG BASE=docker.io/library/debian:12-slim
 
 FROM ${BASE} AS python

@@ -35,7 +35,7 @@ from . import instant, rig
 _IDLE, _READERS, _RATE = 11_000, 1000, 100
 _LIMITS = Limits(buffered_bytes=256 * MIB)
 # The sums in docs/configuration.md, for one model and one replica.
-_GATEWAY_BYTES = 64 * MIB + 5 * _LIMITS.buffered_bytes + DEFAULT_MAX_REQUESTS * MIB
+_GATEWAY_BYTES = 128 * MIB + 5 * _LIMITS.buffered_bytes + DEFAULT_MAX_REQUESTS * MIB
 _HELPER_BYTES = 128 * MIB + 8 * _LIMITS.body_bytes
 _TINY = [(b"input", b"[7]", 260_000), (b"messages", b"0", 520_000), (b"input", b"[7]", 2_000_000)]
 

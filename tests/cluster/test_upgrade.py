@@ -1,6 +1,7 @@
 """A cluster of the last release moves to this one under load, by the steps in docs/upgrading.md."""
 
 import contextlib
+import json
 import subprocess
 import sys
 import sysconfig
@@ -12,11 +13,11 @@ from bench.family import command_of, is_running
 from tests.support.gateways import chat
 from tests.support.gpu_node import program
 from tests.support.installed import ROOT, copy_of_source, run, wheel
-from tests.support.processes import http
+from tests.support.processes import http, warmgate
 from tests.support.ray_cluster import RayCluster
 from tests.support.tenants import entry
 from tests.support.traffic import traffic
-from tests.support.waiting import require_program, thorough
+from tests.support.waiting import require_program, thorough, wait_for
 
 pytestmark = pytest.mark.slow
 LAST_RELEASE, KEY = "03bcf18", "sk-of-the-last-release"
@@ -60,8 +61,8 @@ def balanced(cluster, load):
 
 
 @pytest.mark.parametrize("goes_back", [False, thorough(True)])
-def test_no_request_is_lost(network, launch, goes_back):
-    require_program("git")
+def test_no_request_and_no_stored_data_is_lost(network, launch, goes_back):
+    require_program("git"), require_program("valkey-server")
     if subprocess.run(["git", "cat-file", "-e", LAST_RELEASE], cwd=ROOT).returncode:
         pytest.skip("needs a clone with the last release in its history")
     folder = launch.folder
@@ -75,8 +76,24 @@ def test_no_request_is_lost(network, launch, goes_back):
         cluster.bin = bin
         programs[cluster.add()] = bin
     (head, worker), cluster.bin = cluster.hosts, programs[cluster.head]
-    served = cluster.serve(MODEL, env=secrets).ready()
+    store = ["--bind", head.address, "--port", 7380, "--protected-mode", "no", "--save", ""]
+    launch.start(*head.prefix, "valkey-server", *store).wait_for_output("Ready to accept")
+    file = {"store": f"redis://{head.address}:7380", "responses": {"keep_days": 1}}
+    file["tenants"] = [entry("team", limits={"tokens_per_day": 10**9})]
+    served = cluster.serve(MODEL, env=secrets, **file).ready()
     served.until_ready(3)
+    turns = []
+
+    def add_turn(host):
+        body = {"model": "m", "input": f"Turn {len(turns)}.", "max_output_tokens": 3}
+        body["previous_response_id"] = turns[-1]["id"] if turns else None
+        status, _, answer = cluster.http(host, "/v1/responses", body, key="sk-team")
+        assert status == 200, answer
+        turns.append(json.loads(answer))
+
+    def counted():
+        done = warmgate("usage", "-c", folder / "warmgate.yaml", "--json", prefix=head.prefix)
+        return sum(row["requests"] for row in json.loads(done.stdout)["usage"])
 
     def gateways():
         return {n["address"]: n["gateway_pid"] for n in served.status()["nodes"] if n["ready"]}
@@ -97,6 +114,8 @@ def test_no_request_is_lost(network, launch, goes_back):
 
     served.wait(lambda: len(gateways()) == 2)
     with traffic(head, ["m"], cluster.hosts, key=KEY) as load, balanced(cluster, load) as taken_out:
+        load.keys.append("sk-team")
+        add_turn(head)
         assert served.ask("drain", worker.address).returncode == 0
         old_engines = served.until_ready(3) and engines()
         actors = {p.pid for ray in cluster.rays.values() for p in ray.family() if is_node_actor(p)}
@@ -106,11 +125,12 @@ def test_no_request_is_lost(network, launch, goes_back):
             served.process.terminate()
             served.process.wait()
             install(programs[head], new)
-            served = cluster.serve(MODEL, env=secrets)
+            served = cluster.serve(MODEL, env=secrets, **file)
         sent = load.sent.total()
         served.wait(lambda: load.sent.total() > sent + 20)  # through an old and a new gateway
         assert any("is of another release" in text for text in served.status()["warnings"])
         assert engines() == old_engines
+        add_turn(head), add_turn(worker)
 
         with out_of_the_balancer(worker, worker_gateway):
             install(programs[worker], new)
@@ -118,13 +138,15 @@ def test_no_request_is_lost(network, launch, goes_back):
         assert [n["address"] for n in served.status()["nodes"] if n["drained"]] == [worker.address]
 
         assert served.ask("drain", worker.address, "--undo").returncode == 0
-        launch.file(MODEL, tenants=[entry("team")], store="none")
         served.wait(lambda: len(engines() - old_engines) == len(served.replicas()) == 3)
     assert not [text for text in served.status()["warnings"] if "release" in text]
-    with head.entered():
-        for host in cluster.hosts:
-            url = f"http://{host.address}:8000/v1/chat/completions"
-            assert [http(url, chat(), key)[0] for key in ("sk-team", "no")] == [200, 401]
+    add_turn(worker)
+    for turn in turns:
+        stored = cluster.http(head, f"/v1/responses/{turn['id']}", key="sk-team")[2]
+        assert json.loads(stored) == turn
+    lengths = [turn["usage"]["input_tokens"] for turn in turns]
+    assert lengths == sorted(set(lengths))
+    wait_for(lambda: counted() == load.sent.total() + len(turns), 20, counted)
     if not goes_back:
         return
 
@@ -133,14 +155,11 @@ def test_no_request_is_lost(network, launch, goes_back):
     served.process.wait()
     for bin in programs.values():
         install(bin, old)
-    served = cluster.serve(MODEL, env=secrets).ready()
+    served = cluster.serve(MODEL, env=secrets, **file).ready()
     served.until_ready(3)
-    served.wait(lambda: len(gateways()) == 2)
-    with head.entered():
-        for host in cluster.hosts:
-            url = f"http://{host.address}:8000/v1/chat/completions"
-            served.wait(lambda host=host: is_ready(host))
-            assert [http(url, chat(), key)[0] for key in (KEY, "sk-team")] == [200, 401]
+    cluster.until_ready()
+    for host in cluster.hosts:
+        add_turn(host)
 
 
 def is_node_actor(process):
