@@ -19,15 +19,14 @@ from .ticket import Ticket
 
 SMALLEST_PULL = 2048  # In bytes. Less is computed sooner than a peer is asked.
 SMALLEST_HANDOVER = 4096
-# Decoders are added before their streams take this part of their KV cache or their places.
-FILL = 0.5
-LINK_FILL = 0.5
+# Decoders are added before their streams take this part of their KV cache or their places. With
+# less, every replica becomes one at the peak, and prefills stall all streams again.
+FILL = 0.75
+LINK_FILL = 0.5  # The same for the time of their links.
 # Replicas that are kept for prefill beyond its load, times the root of that load.
 RESERVE = 0.8
 STALL_PER_STREAM = 0.5
 COST_PER_CONTEXT_TOKEN = 0.01
-PULL_WEIGHT = 1.0
-LINK_WAIT = 1.0
 # What each token of an answer loses on a replica that prefills for others.
 _STALL_PER_REPLY_TOKEN = 64.0
 
@@ -63,12 +62,7 @@ def plan(ticket: Ticket, weighing: Weighing, now: float) -> None:
     may_hand_over = ticket.can_pull and prompt.size >= SMALLEST_HANDOVER
     elsewhere = COST_PER_CONTEXT_TOKEN * min([one.stream_bytes for one in answering]) * per_byte
     if may_hand_over:
-        elsewhere += (
-            PULL_WEIGHT
-            / gain
-            * (prompt.size + min([one.pulling_bytes for one in answering]))
-            * per_byte
-        )
+        elsewhere += (prompt.size + min([one.pulling_bytes for one in answering])) * per_byte / gain
     else:
         elsewhere += _STALL_PER_REPLY_TOKEN * max(weighing.request.reply_tokens, 64)
     weighing.costs, weighing.own_blocks = [], weighing.cached_blocks.copy()
@@ -77,11 +71,9 @@ def plan(ticket: Ticket, weighing: Weighing, now: float) -> None:
         pulled = prompt.size_of(ready) - prompt.size_of(weighing.cached_blocks[at])
         cost = candidate.queued_tokens
         if pulled >= SMALLEST_PULL:
-            weighing.cached_blocks[at], fresh = (
-                ready,
-                min(fresh, (prompt.size - prompt.size_of(ready)) * per_byte),
-            )
-            cost += PULL_WEIGHT / gain * (pulled + one.pulling_bytes) * per_byte
+            weighing.cached_blocks[at] = ready
+            fresh = min(fresh, (prompt.size - prompt.size_of(ready)) * per_byte)
+            cost += (pulled + one.pulling_bytes) * per_byte / gain
         cost += fresh * (1 + STALL_PER_STREAM * (one.streams + one.unowned))
         cost += COST_PER_CONTEXT_TOKEN * one.stream_bytes * per_byte
         if ticket.decodes and one not in answering:
@@ -106,10 +98,7 @@ def pick_decoder(
 
     def cost(one: Replica) -> float:
         pulled = prompt.size - prompt.size_of(one.index.match(prompt))
-        waits = (
-            one.prefill.backlog(now)
-            + LINK_WAIT * (pulled + one.pulling_bytes * bool(pulled)) / gain
-        )
+        waits = one.prefill.backlog(now) + (pulled + one.pulling_bytes * bool(pulled)) / gain
         return COST_PER_CONTEXT_TOKEN * one.stream_bytes + waits
 
     answering = decoders(shared, now)

@@ -18,7 +18,9 @@ def test_a_replica_pulls_what_one_that_is_full_has_computed(launch):
 
     def is_pulled():
         turns = [text(2000), "Why?"]
-        with served.sdk().chat.completions.create(**chat(*turns, max_tokens=9000, stream=True)) as stream:
+        with served.sdk().chat.completions.create(
+            **chat(*turns, max_tokens=9000, stream=True)
+        ) as stream:
             next(stream)
             body = chat(*turns, "Because.", "Sure?", max_tokens=1)
             _, headers, answer = http(f"{served.url}/v1/chat/completions", body)

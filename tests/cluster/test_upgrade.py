@@ -10,7 +10,6 @@ import threading
 import pytest
 
 from bench.family import command_of, is_running
-from tests.support.gateways import chat
 from tests.support.gpu_node import program
 from tests.support.installed import ROOT, copy_of_source, run, wheel
 from tests.support.processes import http, warmgate
