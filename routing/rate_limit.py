@@ -6,7 +6,7 @@ keeps the whole bucket, and takes from it what it lets in and what its peers say
 
 import functools
 import math
-import time
+from datetime import date, timedelta
 from typing import Literal, NamedTuple
 
 from .protocol.peer_messages import Spent
@@ -33,7 +33,8 @@ class Denial(NamedTuple):
 
 @functools.lru_cache(8)
 def month_of(day: int) -> tuple[int, int]:
-    return time.gmtime(day * DAY_SECONDS)[:2]
+    found = date(1970, 1, 1) + timedelta(day)
+    return found.year, found.month
 
 
 class Account:

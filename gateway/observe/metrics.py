@@ -10,8 +10,8 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ...routing.cache.misses import Reason
 from ...routing.health import Use
+from ...routing.misses import Reason
 from ...routing.protocol.tenants import DEFAULT_TENANT
 from ...routing.schedule.ticket import Cause
 from ..cluster.catalog import Catalog

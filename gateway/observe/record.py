@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from ...routing.cache.misses import Miss
+from ...routing.misses import Miss
 from ...routing.outcome import End, Fallback
 from ...routing.protocol.peer_messages import Stage
 from ...routing.protocol.prices import UNITS

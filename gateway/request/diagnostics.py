@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...routing.cache.misses import Change, Part, first_change, reusable_tokens
 from ...routing.cache.prompt import Outline
+from ...routing.misses import Change, Part, first_change, reusable_tokens
 from ...routing.protocol.peer_messages import Turn
 from ..dialects.chat import Json, Tokens
 from ..errors import Refusal

@@ -1,4 +1,4 @@
-"""Gathers the facts that `routing/cache/misses.py` needs, as a request begins and as it ends."""
+"""Gathers the facts that `routing/misses.py` needs, as a request begins and as it ends."""
 
 import re
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest as hash64
 
 from ...routing.balance.router import Router
-from ...routing.cache.misses import Conversations, Found, Miss, Reason, miss_of, outline_of
+from ...routing.misses import Conversations, Found, Miss, Reason, miss_of, outline_of
 from ...routing.protocol.peer_messages import Stage, Topic, Turn
 from ..cluster.questions import Questions
 from ..cluster.queues import Ticket

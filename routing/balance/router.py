@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..cache.forks import Forks
-from ..cache.misses import Conversations
 from ..cache.prompt import Prompt
+from ..misses import Conversations
 from ..poison import Crash, Suspects
 from ..protocol.peer_messages import (
     Began,

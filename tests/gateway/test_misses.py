@@ -12,7 +12,7 @@ from tests.support.gateways import CHAT, chat
 from tests.support.tenants import as_, tenant
 from tests.support.upstreams import whole
 from tests.support.waiting import until
-from warmgate.routing.cache import misses
+from warmgate.routing import misses
 from warmgate.routing.protocol.peer_messages import Turn
 
 TOOL = {"name": "look", "description": "Looks. " * 50}

@@ -14,7 +14,7 @@ from tests.support.upstreams import DONE, END, STREAM_HEAD, chunk, event, whole
 from tests.support.waiting import until
 from warmgate.cli import story
 from warmgate.gateway.observe import recent
-from warmgate.routing.cache.misses import Reason
+from warmgate.routing.misses import Reason
 from warmgate.routing.outcome import End
 from warmgate.routing.protocol.table import ModelEntry
 from warmgate.routing.schedule.ticket import Cause

@@ -14,8 +14,8 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from ..protocol.peer_messages import Turn
-from .prompt import Outline, Prompt
+from .cache.prompt import Outline, Prompt
+from .protocol.peer_messages import Turn
 
 MOST_BYTES = 16 * 2**20
 _BYTES_PER_ENTRY = 500
