@@ -51,7 +51,8 @@ class OwnRoutes:
         self.probed_at = float("-inf")  # when it was last asked whether it is ready
         self._keys, self._catalog, self._peers = keys, catalog, peers
         self._metrics, self._overview = metrics, overview
-        self._store, self._adapters, self._questions = store, adapters, questions
+        self._store, self._adapters = store, adapters
+        self._requests = request_routes.RequestRoutes(questions)
         self._usage, self._certificate = usage_route.UsageRoute(store), certificate
 
     @property
@@ -81,7 +82,7 @@ class OwnRoutes:
         if path == usage_route.PATH:
             return await self._usage.answer(request, tenant.name)
         if f"{path}/".startswith(f"{request_routes.PATH}/"):
-            return await request_routes.answer(self._questions, request, tenant)
+            return await self._requests.answer(request, tenant)
         if path.startswith(METRICS):
             check_admin(tenant)
             check_method(request, "GET", "HEAD")

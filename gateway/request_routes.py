@@ -1,5 +1,8 @@
 """GET /v1/requests and /v1/requests/ID: the records of recent requests, from all gateways."""
 
+import asyncio
+from collections import defaultdict
+
 import orjson
 from aiohttp import web
 
@@ -11,10 +14,23 @@ from .observe.recent import KEPT, SLOWEST
 from .observe.record import shortened
 
 PATH = "/v1/requests"
+# Between a tenant's look-ups, since each has every gateway go through all its records.
+_PAUSE_SECONDS = 0.02
 
 
-async def answer(questions: Questions, http: web.BaseRequest, tenant: Tenant) -> web.Response:
-    check_method(http, "GET", "HEAD")
+class RequestRoutes:
+    def __init__(self, questions: Questions) -> None:
+        self._questions = questions
+        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)  # By tenant.
+
+    async def answer(self, http: web.BaseRequest, tenant: Tenant) -> web.Response:
+        check_method(http, "GET", "HEAD")
+        await (turn := self._turns[tenant.name]).acquire()
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, turn.release)
+        return await _look_up(self._questions, http, tenant)
+
+
+async def _look_up(questions: Questions, http: web.BaseRequest, tenant: Tenant) -> web.Response:
     whose = None if tenant.admin else tenant.name
     if not (id := shortened(http.path.removeprefix(PATH).removeprefix("/"))):
         answers, _ = await questions.ask(Topic.SLOWEST, whose)

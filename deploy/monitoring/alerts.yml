@@ -20,8 +20,8 @@ groups:
       # Set the objectives of these two for your own users. The bounds must be buckets' ones.
       - alert: WarmgateFirstTokenSlow
         expr: |
-          sum by (model) (rate(warmgate_time_to_first_token_seconds_bucket{priority="high",le="5.0"}[10m]))
-            / sum by (model) (rate(warmgate_time_to_first_token_seconds_count{priority="high"}[10m])) < 0.95
+          sum by (model) (rate(warmgate_time_to_first_token_by_priority_seconds_bucket{priority="high",le="5.0"}[10m]))
+            / sum by (model) (rate(warmgate_time_to_first_token_by_priority_seconds_count{priority="high"}[10m])) < 0.95
         for: 10m
         labels: {severity: warning}
         annotations:

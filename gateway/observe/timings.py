@@ -41,7 +41,9 @@ class Timings:
         text = "Time in the gateway's queue."
         self._queued = _Histogram("queue_wait_seconds", text, _SECONDS, "model")
         text = "From arrival to the answer's first bytes."
-        self._first = _Histogram("time_to_first_token_seconds", text, _SECONDS, "model", "priority")
+        self._first = _Histogram("time_to_first_token_seconds", text, _SECONDS, "model")
+        name = "time_to_first_token_by_priority_seconds"
+        self._by_priority = _Histogram(name, text, _SECONDS, "model", "priority")
         text = "A stream's mean time for each token after its first."
         self._each = _Histogram("time_per_output_token_seconds", text, _TOKEN_SECONDS, "model")
         text = "From arrival to the answer's end."
@@ -50,10 +52,12 @@ class Timings:
     def note(self, record: Record) -> None:
         self._queued.observe(model := (record.model,), record.queued)
         if record.outcome == "ok":
-            self._first.observe((record.model, record.priority), record.first_token_seconds)
+            self._first.observe(model, seconds := record.first_token_seconds)
+            self._by_priority.observe((record.model, record.priority), seconds)
             self._whole.observe(model, record.ended - record.started)
             if record.is_streamed and record.tokens and (more := record.tokens.completion - 1) > 0:
                 self._each.observe(model, (record.ended - record.first_byte) / more)
 
     def collect(self) -> Iterator[Metric]:
-        return (one.family() for one in (self._queued, self._first, self._each, self._whole))
+        histograms = self._queued, self._first, self._by_priority, self._each, self._whole
+        return (one.family() for one in histograms)

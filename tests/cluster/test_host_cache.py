@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_replica_pulls_what_one_that_is_full_has_computed(launch):
     model = {"source": "m", "engine": "sim", "replicas": 2, "max_requests": 1}
-    served = launch.serve("-c", launch.file(model | {"host_cache": "16MiB"})).ready()
+    served = launch.serve("-c", launch.file(model | {"host_cache": "200GiB"})).ready()
     served.until_ready(2)
 
     def is_pulled():

@@ -61,7 +61,7 @@ def balanced(cluster, load):
 
 @pytest.mark.parametrize("goes_back", [False, thorough(True)])
 def test_no_request_and_no_stored_data_is_lost(network, launch, goes_back):
-    require_program("git"), require_program("valkey-server")
+    require_program("git")
     if subprocess.run(["git", "cat-file", "-e", LAST_RELEASE], cwd=ROOT).returncode:
         pytest.skip("needs a clone with the last release in its history")
     folder = launch.folder
@@ -75,9 +75,7 @@ def test_no_request_and_no_stored_data_is_lost(network, launch, goes_back):
         cluster.bin = bin
         programs[cluster.add()] = bin
     (head, worker), cluster.bin = cluster.hosts, programs[cluster.head]
-    store = ["--bind", head.address, "--port", 7380, "--protected-mode", "no", "--save", ""]
-    launch.start(*head.prefix, "valkey-server", *store).wait_for_output("Ready to accept")
-    file = {"store": f"redis://{head.address}:7380", "responses": {"keep_days": 1}}
+    file = {"store": cluster.add_store(), "responses": {"keep_days": 1}}
     file["tenants"] = [entry("team", limits={"tokens_per_day": 10**9})]
     served = cluster.serve(MODEL, env=secrets, **file).ready()
     served.until_ready(3)

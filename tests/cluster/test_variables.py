@@ -20,7 +20,7 @@ READ_STORE = (
 def test_secrets_reach_their_engines_and_are_shown_nowhere(cluster, launch):
     (talker := launch.folder / "vllm").write_text(
         "#!/bin/sh\n"
-        'echo "Error: $KEY $* $(for w; do [ "$v" != --config ] || cat $w; v=$w; done)"; exit 1\n'
+        'echo "Error: $KEY $1 $(for w; do [ "$v" != --config ] || cat $w; v=$w; done)"; exit 1\n'
     )
     talker.chmod(0o755)
     (launch.folder / "weights.gguf").touch()

@@ -33,10 +33,9 @@ def busy(network_once, launch_once):
         SIM | {"name": "wide", "pipeline_parallel": 2, "gpu": 0, "cpus": 1},
         SIM | {"name": MARKUP, "gpu": 0, "engine_args": {"block_size": MARKUP}},
     ]
-    stored = {"keep_days": 1}  # so that there is a store, and usage is counted
     routes = [{"name": "r", "to": {"m": 3, "sql": 1}, "fallback": ["wide"]}]
-    env = {"WARMGATE_API_KEYS": KEY}
-    cluster.served = cluster.serve(*models, env=env, responses=stored, routes=routes).ready()
+    env, store = {"WARMGATE_API_KEYS": KEY}, cluster.add_store()
+    cluster.served = cluster.serve(*models, env=env, store=store, routes=routes).ready()
     cluster.served.until_ready(3)
     cluster.until_ready()
     ending = threading.Event()

@@ -10,16 +10,17 @@ from tests.support.waiting import require_program
 
 RULES = Path(__file__).parents[2] / "deploy/monitoring/alerts.yml"
 OK = 'warmgate_requests_total{model="m",outcome="ok"}'
+FIRST = "warmgate_time_to_first_token_by_priority_seconds"
 WANTED = 'warmgate_replicas_wanted{model="m"}'
 # alert: (the series that decides, its values when bad, its values when fine, other series)
 CASES = {
     "RequestsFail": (OK.replace("ok", "broken"), "0+2x30", "0+0.5x30", {OK: "0+100x30"}),
     "Overloaded": (OK.replace("ok", "overloaded"), "0+1x30", "0x25 9x5", {}),
     "FirstTokenSlow": (
-        'warmgate_time_to_first_token_seconds_bucket{model="m",priority="high",le="5.0"}',
+        FIRST + '_bucket{model="m",priority="high",le="5.0"}',
         "0+90x30",
         "0+96x30",
-        {'warmgate_time_to_first_token_seconds_count{model="m",priority="high"}': "0+100x30"},
+        {FIRST + '_count{model="m",priority="high"}': "0+100x30"},
     ),
     "StreamsCrawl": (
         'warmgate_time_per_output_token_seconds_bucket{model="m",le="0.25"}',

@@ -119,7 +119,7 @@ async def test_only_its_tenant_and_admins_see_a_record(rig, engine):
     refused = await first.post(headers=as_("a"))
     assert (await record_of(second, refused, as_("a")))["error_code"] == "rate_limit_exceeded"
     assert await first.metric("refusals_total", tenant="a", code="rate_limit_exceeded") == 1
-    assert await first.metric("time_to_first_token_seconds_count", priority="low") == 1
+    assert await first.metric("time_to_first_token_by_priority_seconds_count", priority="low") == 1
     for name, status in (("a", 200), ("b", 404), ("boss", 200), ("nobody", 401)):
         assert (await second.get("/v1/requests/mine", headers=as_(name))).status == status
     same_id = await second.post(headers=as_("b") | {"x-request-id": "mine"})

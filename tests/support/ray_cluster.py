@@ -9,7 +9,7 @@ import psutil
 
 from bench.ray_hosts import RAY_PORT, beside_raylet, ray_environment, ray_start, warmgates_processes
 from tests.support.processes import BIN, http, warmgate
-from tests.support.waiting import wait_for
+from tests.support.waiting import require_program, wait_for
 from warmgate.engine.config.engine_args import parse_flags
 
 TOKEN = "the-cluster-token"
@@ -44,6 +44,23 @@ class RayCluster:
         ray.wait_for_output("--block")
         return host
 
+    def add_store(self):
+        """Returns the URL of a Valkey on the head."""
+        require_program("valkey-server")
+        flags = [
+            "--bind",
+            self.head.address,
+            "--port",
+            7380,
+            "--protected-mode",
+            "no",
+            "--save",
+            "",
+        ]
+        server = self._launcher.start(*self.head.prefix, "valkey-server", *flags)
+        server.wait_for_output("Ready to accept")
+        return f"redis://{self.head.address}:7380"
+
     def on(self, host):
         """A command prefix: beside that host's raylet."""
         return beside_raylet(host, self._launcher.folder)
@@ -59,6 +76,8 @@ class RayCluster:
             env=self.env | {"WARMGATE_CLUSTER_TOKEN": TOKEN} | (env or {}),
             ports=(8000, 8001),
             program=self.bin / "warmgate",
+            # Ray's workers would take the clone's metadata for that of another installed release.
+            cwd=None if self.bin == BIN else self._launcher.folder,
         )
         served.entered = self.head.entered
         return served

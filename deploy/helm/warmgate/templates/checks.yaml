@@ -30,7 +30,7 @@
 {{- include "warmgate.checkValue" (dict "defs" (get $schema "$defs") "kind" $schema "value" $file "path" "config") }}
 {{- include "warmgate.checkSecrets" $file }}
 {{- include "warmgate.checkVariables" (list . $file) }}
-{{- if regexMatch `\b(sk-[\w-]{20,}|hf_[A-Za-z]{30,})` (include "warmgate.file" .) }}
+{{- if regexMatch `\b(sk-[\w-]*[A-Za-z0-9]{20}|hf_[A-Za-z]{30,})` (include "warmgate.file" .) }}
 {{- fail "config holds what looks like a key, perhaps in a comment, and the ConfigMap would show it. Take it out." }}
 {{- end }}
 {{- $store := toString $file.store }}
