@@ -68,7 +68,11 @@ class NodeActor:
     def __init__(self) -> None:
         machine.reset_oom_score()
         self._environment = machine.node_environment()
-        self._release = importlib.metadata.version("warmgate")
+        # Ray adds the controller's folder to the path, and a clone there may be of another release.
+        path = [one for one in sys.path if not os.path.exists(os.path.join(one, "pyproject.toml"))]
+        self._release = next(
+            iter(importlib.metadata.distributions(name="warmgate", path=path))
+        ).version
         self._cards = machine.nvidia_cards()
         self._driver = machine.nvidia_driver()
         self._order: GatewayOrder | None = None

@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.gateways import chat
 from tests.support.processes import WARMGATE
 from tests.support.ray_cluster import RayCluster
+from tests.support.tenants import entry
 from tests.support.waiting import require_program, wait_for
 
 pytestmark = pytest.mark.slow
@@ -34,8 +35,10 @@ def busy(network_once, launch_once):
         SIM | {"name": MARKUP, "gpu": 0, "engine_args": {"block_size": MARKUP}},
     ]
     routes = [{"name": "r", "to": {"m": 3, "sql": 1}, "fallback": ["wide"]}]
+    tenants = [entry("team", models=["m"], limits={"cost_per_month": 1})]
+    money = {"prices": {"m": {"prompt": 1}}, "tenants": tenants}
     env, store = {"WARMGATE_API_KEYS": KEY}, cluster.add_store()
-    cluster.served = cluster.serve(*models, env=env, store=store, routes=routes).ready()
+    cluster.served = cluster.serve(*models, env=env, store=store, routes=routes, **money).ready()
     cluster.served.until_ready(3)
     cluster.until_ready()
     ending = threading.Event()

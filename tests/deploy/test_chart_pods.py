@@ -122,7 +122,9 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     second = helm.render(values, {"secrets": secrets})
     assert one(second, "RayCluster") == one(first, "RayCluster")
     kubernetes.apply(with_pods(second))
-    kubernetes.until(lambda: all(chat(pod, "slow", "another")[0] == 200 for pod in kubernetes.pods))
+    kubernetes.until(
+        lambda: all(chat(pod, "slow", "another-clients-key")[0] == 200 for pod in kubernetes.pods)
+    )
     ready = {found["model"]: found for found in replicas("ready")}
     assert ready["chat"]["parts"] == replica["parts"]
 
@@ -208,7 +210,7 @@ def test_proxies_find_the_servers_and_each_other(helm, kubernetes):
     *proxies, first, second = kubernetes.apply(objects)
 
     def is_whole(proxy):
-        metrics = proxy.http("/metrics")[2].decode()
+        metrics = proxy.http("/metrics", key=KEY)[2].decode()
         wanted = (first.host.address, second.host.address, "warmgate_peers 1")
         return all(text in metrics for text in wanted)
 

@@ -33,14 +33,14 @@ async def test_time_at_an_engine_is_no_time_in_the_queue(rig):
     async def answer(seen):
         answers.append(seen)
         if len(answers) == 1:
-            await asyncio.sleep(0.4)
+            await asyncio.sleep(2.1)
             return seen.writer.transport.abort()
         full = whole(compact({"error": {"message": "The queue is full."}}), 429)
         seen.send(full if len(answers) == 2 else whole())
 
     for engine in engines:
         engine.answer = answer
-    gateway = await rig.gateway(*engines, queue_seconds=0.3)
+    gateway = await rig.gateway(*engines, queue_seconds=2)
     await until(lambda: all(one.unowned for one in gateway.inner.router.replicas.values()))
     assert (await gateway.post()).status == 200
 

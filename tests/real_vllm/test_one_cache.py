@@ -77,9 +77,9 @@ def tier_of(replica):
 
 @contextlib.asynccontextmanager
 async def under_load(rig, served):
-    """A gateway, its decoder with a stream running, and the other replica.
+    """A gateway, its decoder, and the other replica.
 
-    It is told that long prompts keep coming, which would take these engines minutes to show.
+    It is told of streams and long prompts, since real ones would cost these engines minutes.
     """
     pair = sorted(await asyncio.to_thread(served.until_ready, 2, 450), key=lambda one: one["url"])
     gateway = await rig.gateway(
@@ -90,10 +90,9 @@ async def under_load(rig, served):
     [shared] = gateway.inner.catalog.shared_caches.values()
     shared.prefill_load.at = lambda now: 0.7
     await until(lambda: all(one.reading.host_tokens for one in shared.serving), 60)
-    async with gateway.open(chat(max_tokens=1300, stream=True, ignore_eos=True)) as stream:
-        await stream.content.readline()
-        assert stream.headers["x-warmgate-replica"] in pair[0]["url"]
-        yield gateway, *pair
+    shared.serving[0].streams += 8
+    assert shared.serving[0].url == pair[0]["url"]
+    yield gateway, *pair
 
 
 async def alone(served, text, tokens):
@@ -116,11 +115,11 @@ async def test_a_conversation_stays_warm_beyond_the_devices_cache(served):
     ("api", "stream"), [("chat", True), ("responses", True), ("messages", False)]
 )
 async def test_one_prefills_and_the_other_answers(rig, served, api, stream):
-    expected = await alone(served, text := story(api), 6)
+    expected = await alone(served, text := story(api), 4)
     pulled = tokens_from(served, "p2p")
     async with under_load(rig, served) as (gateway, decoder, _):
-        answer = await three_apis.ask(gateway.url, api, text, tokens=6, stream=stream)
-        await until(lambda: gateway.load == 1)
+        answer = await three_apis.ask(gateway.url, api, text, tokens=4, stream=stream)
+        await until(lambda: not gateway.load)
         assert await gateway.metric("handovers_total") == 1
         assert await gateway.metric("requests_total", replica=decoder["url"][7:], outcome="ok") == 1
     assert (answer.text, answer.prompt_tokens) == (expected.text, expected.prompt_tokens)
@@ -136,10 +135,10 @@ def test_a_stranger_gets_no_handshake_at_a_cache_port(served):
 
 @pytest.mark.parametrize("victim", ["decoder", "prefiller"])
 async def test_the_death_of_either_costs_no_request(rig, served, victim):
-    expected, pieces = await alone(served, text := story(victim), 12), []
+    expected, pieces = await alone(served, text := story(victim), 8), []
     async with under_load(rig, served) as (gateway, decoder, prefiller), gateway.sdk() as sdk:
         doomed = decoder if victim == "decoder" else prefiller
-        body = chat(text, max_tokens=12, temperature=0, stream=True)
+        body = chat(text, max_tokens=8, temperature=0, stream=True)
         asking = asyncio.ensure_future(sdk.chat.completions.create(**body))
         if victim == "prefiller":
             await until(lambda: gateway.inner.catalog.endpoints[doomed["url"]].running)

@@ -135,7 +135,7 @@ def test_the_page_shows_today_and_a_name_stays_text(launch, tmp_path):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(http_credentials={"username": "anyone", "password": "sk-a"})
         page.goto(f"{gateway.url}/status")
-        cells = [name, "m", "1", f"{prompt:,}", "0", "2"]
-        expect(page.locator("#usage td")).to_have_text(cells, timeout=30_000)
+        cells = [name, "1", f"{prompt:,}", "0", "2"]
+        expect(page.locator("#usage > article > table td")).to_have_text(cells, timeout=30_000)
         assert page.locator("img").count() == 0 and page.title() == "warmgate"
         browser.close()

@@ -33,6 +33,7 @@ _NIXL = f"nixl=={NIXL_VERSION}", f"nixl-cu12=={NIXL_VERSION}"
 _SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # The interpreter refuses a mask that it has itself widened, as it does in the grammar's kernel.
 _WIDE_MASK = "_interpreter.store(ptrs.data, value.data, mask.data"
+_BLOCK_SIZE = re.compile(r'(BLOCK_SIZE = |"BLOCK_SIZE": lambda args: )(1024|8192)\b')
 
 
 def data_home(version=TRIED):
@@ -91,6 +92,10 @@ def _build(folder, base, version):
     for kernels in borrowed.glob("vllm/*.so"):
         (own / "vllm" / kernels.name).symlink_to(kernels)
     _replace(own / "triton/runtime/interpreter.py", _WIDE_MASK, f"{_WIDE_MASK}.astype(bool)")
+    # The interpreter pays for each block, so these two kernels take a vocabulary as one.
+    for name in ("sample/gumbel.py", "structured_outputs.py"):
+        kernels = own / "vllm/v1/worker/gpu" / name
+        kernels.write_text(_BLOCK_SIZE.sub(r"\g<1>65536", kernels.read_text()))
     # The CPU install is too old to have this kernel, so vLLM's own PyTorch code stands in for it.
     sampler = own / "vllm/v1/sample/ops/topk_topp_sampler.py"
     kernel, plain = "_cpu_topk_topp_exact_op(logits", "apply_top_k_top_p_pytorch(logits"

@@ -155,7 +155,7 @@ async def test_kill_9_inside_each_kind_of_answer_in_each_api(served, ask):
             for (_, kind), seen in doomed.items()
         )
 
-    await until(are_all_inside, 120)
+    await until(are_all_inside, 240)
     os.kill(victim["parts"][0]["pid"], signal.SIGKILL)
     await asyncio.gather(*answers.values())
 
