@@ -115,7 +115,7 @@ def test_a_cluster_starts_follows_its_file_and_ends_without_cutting_a_request(he
     slow = {"source": "slow", "engine": "sim", "gpu": 0, "cpus": 1}
     values["config"]["models"].append(slow | {"engine_args": {"sim_step_seconds": 0.05}})
     secrets = {
-        "apiKeys": {"value": f"{KEY},another"},
+        "apiKeys": {"value": f"{KEY},another-clients-key"},
         "clusterToken": {"value": token},
         "rayToken": {"value": kubernetes.secret("llm-secrets", "ray-token")},
     }

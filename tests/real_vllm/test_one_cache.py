@@ -115,10 +115,10 @@ async def test_a_conversation_stays_warm_beyond_the_devices_cache(served):
     ("api", "stream"), [("chat", True), ("responses", True), ("messages", False)]
 )
 async def test_one_prefills_and_the_other_answers(rig, served, api, stream):
-    expected = await alone(served, text := story(api), 4)
+    expected = await alone(served, text := story(api), 5)
     pulled = tokens_from(served, "p2p")
     async with under_load(rig, served) as (gateway, decoder, _):
-        answer = await three_apis.ask(gateway.url, api, text, tokens=4, stream=stream)
+        answer = await three_apis.ask(gateway.url, api, text, tokens=5, stream=stream)
         await until(lambda: not gateway.load)
         assert await gateway.metric("handovers_total") == 1
         assert await gateway.metric("requests_total", replica=decoder["url"][7:], outcome="ok") == 1
