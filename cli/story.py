@@ -42,7 +42,8 @@ _ENDS = {
     "given_up": "still had it when it ended",
 }
 _HELP = {
-    "limited": "That is one of its tenant's own `limits`.",
+    "insufficient_quota": "Its tenant had used up its `cost_per_month` or its `tokens_per_day`.",
+    "rate_limit_exceeded": "Its tenant was at a limit for the minute, or at `concurrent_requests`.",
     "overloaded": "The model had more work than it could take. More replicas would help.",
     "unavailable": "`warmgate status` says why the model could not serve.",
     "broken": "`warmgate logs REPLICA --previous` shows what happened to the replica.",
@@ -58,7 +59,7 @@ def duration(seconds: float) -> str:
 
 def story(line: Line) -> Iterator[str]:
     yield _outcome(line)
-    if advice := _HELP.get(line["outcome"]):
+    if advice := _HELP.get(line["error_code"]) or _HELP.get(line["outcome"]):
         yield advice
     if line["fell_back_from"]:
         yield f"It fell back from {' and '.join(line['fell_back_from'])} to {line['model']}."

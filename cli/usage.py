@@ -23,8 +23,8 @@ from .tables import print_table
 
 _NO_FILE = (
     "No usage is recorded here: there is no {}. Usage is kept once the file has `tenants`. "
-    "If it has a `store`, name the file with -c. If not, run this where the gateway runs, "
-    "and as its user."
+    "Give -c the very file that is served, and no copy. If it has no `store`, run this where the "
+    "gateway runs, and as its user."
 )
 
 

@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     elif not args.slowest:
         print("\n".join(map(_printable, story(found))))
     elif found["data"]:
-        headings = "REQUEST STARTED TENANT MODEL FIRST QUEUED WHOLE MISS OUTCOME".split()
+        headings = "REQUEST,START (UTC),TENANT,MODEL,FIRST TOKEN,QUEUED,WHOLE,MISS,OUTCOME".split(
+            ","
+        )
         print_table(headings, map(_row, found["data"]))
     else:
         print("No request has ended since the gateways started.")
@@ -57,13 +59,14 @@ async def _get(base: str, path: str) -> Any:
 
 
 def _row(line: dict[str, Any]) -> list[str]:
-    first = line["first_token_seconds"] or line["seconds"]
+    first = line["first_token_seconds"]
     return [
         _printable(line["request_id"]),
         line["started"][11:19],
         line["tenant"] or "-",
         line["model"] or "-",
-        *map(duration, (first, line["queue_seconds"], line["seconds"])),
+        duration(first) if first else "-",
+        *map(duration, (line["queue_seconds"], line["seconds"])),
         line["cache_miss"]["reason"] if line["cache_miss"] else "-",
         line["error_code"] or line["outcome"],
     ]

@@ -116,7 +116,11 @@ class Gateway:
             self.ledger,
             questions,
             session,
-            {"routes": self.metrics.routes.status, "adapters": counts.status},
+            {
+                "routes": self.metrics.routes.status,
+                "adapters": counts.status,
+                "budgets": lambda: list(quotas.budgets().items()),
+            },
         )
         self.own_routes = OwnRoutes(
             keys,

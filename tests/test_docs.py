@@ -102,7 +102,7 @@ def test_the_schema_finds_mistakes(model):
         ("RoutingSettings", "configuration", "routing"),
         ("PortRange", "configuration", "engine_ports"),
         ("Scaling", "changing", "Autoscaling"),
-        ("Tenant", "tenants", "A tenant's keys in the file"),
+        ("Tenant", "tenants", "A tenant's settings"),
         ("TenantLimits", "tenants", "Limits"),
     ],
 )

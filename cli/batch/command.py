@@ -100,7 +100,7 @@ def _summary(worklist: Worklist, output: Output) -> str:
     return (
         f"{output.path}: {output.succeeded:,} succeeded, {output.failed:,} failed"
         + f", {left:,} left" * bool(left)
-        + f", {worklist.without_id:,} skipped for lack of a usable custom_id"
+        + f", {worklist.without_id:,} skipped as unreadable or without a custom_id of their own"
         * bool(worklist.without_id)
         + "."
     )

@@ -89,6 +89,7 @@ class Pipeline:
             if self.adapters.has_folders and summary.model and not self.catalog.has(summary.model):
                 await self.adapters.look_again()
             target = resolve(self.catalog, summary, request.tenant)
+            request.model = target.model.name
             request.max_tokens, request.audio_seconds = summary.max_tokens, summary.audio_seconds
             request.conversation = conversation_of(request, summary)
             if request.path in DIAGNOSED:

@@ -132,6 +132,7 @@ def test_the_page(busy):
         )
         expect(page.locator("#routes tr", has_text="sql")).to_contain_text("25% of conversations")
         expect(page.locator("#models .adapters")).to_contain_text("sql on m-")
+        expect(page.locator("#usage")).to_contain_text("budget: team 0%")
         assert page.locator("img").count() == 0 and page.title() == "warmgate"
 
         [victim] = busy.served.replicas(model="wide")

@@ -181,7 +181,7 @@ async def test_the_command(rig):
     assert "for m came from a" in told and "Its system text" in told and "with 3 tokens" in told
     assert json.loads((await why("first", "--json")).stdout)["cache_miss"]["reason"] == "new"
     assert "second/?#2" in (await why("--slowest")).stdout
-    assert "The access log has older ones" in (await why("other")).stderr
+    assert "set gateway.access_log" in (await why("other")).stderr
     assert "Set WARMGATE_API_KEYS" in (await why("first", key="wrong")).stderr
 
 

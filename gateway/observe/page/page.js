@@ -59,6 +59,7 @@ function reasons(model, replicas) {
 const ERRORS = {
   engine_error: "failed in an engine", broken: "lost their replica", unavailable: "found no replica",
   overloaded: "found no room", gateway_error: "failed in a gateway", engine_refused: "were refused by an engine",
+  limited: "met their tenant's limit",
 };
 const MISSES = {
   new: "new conversations", system_changed: "a changed system text", tools_changed: "changed tools",
@@ -71,7 +72,7 @@ function lately({ outcomes, missed_tokens }) {
   return make("div.lately",
     make("p", make("small", "Requests in the last five minutes: "), `${number(outcomes.ok ?? 0)} were answered`,
       errors.length ? make("span.bad", `, ${errors.join(", ")}`) : ""),
-    misses.length ? make("p", make("small", "Tokens that missed the cache: "), misses.join(", ")) : "");
+    misses.length ? make("p", make("small", "Of their tokens, these missed the cache: "), misses.join(", ")) : "");
 }
 
 const CAUSES = { prefill: "an engine's prefill", warm_replica: "a warm replica", room: "room", start: "a replica to start" };
@@ -146,13 +147,13 @@ function nodeCard(node, replicas) {
   cards.filter(([, held]) => !held.length).slice(0, cards.length - node.gpus).forEach(([place]) => places.delete(place));
   const rows = [...places].map(([place, held]) =>
     make("tr", make("th", place), make("td", held.join(", ") || make("small", "free"))));
-  const title = make("h3", node.name, state(node.ready ? "ready" : "not ready"), node.drained ? state("drained") : "");
+  const title = make("h3", node.name, state(node.ready ? "ready" : "not ready"), node.drained ? state("drained") : "", make("small", "a node, and what runs on it"));
   return keyed(node.name, make("article", title, why(node.reason), make("table", make("tbody", ...rows))));
 }
 
 const COUNTS = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens"];
 
-function usageCard({ day, totals }) {
+function usageCard({ day, totals }, budgets) {
   const hasCost = totals.some((one) => one.cost != null);
   const headings = ["Tenant", "Requests", "Prompt tokens", "Cached", "Completion tokens", ...(hasCost ? ["Cost"] : [])];
   const figures = (some) => [
@@ -164,7 +165,9 @@ function usageCard({ day, totals }) {
   const models = totals.map((one) => row(`${one.tenant} ${one.model}`, [`${one.tenant}, ${one.model}`, ...figures([one])]));
   const byModel = make("details", make("summary", "By tenant and model"), table(["Tenant and model", ...headings.slice(1)], models));
   const content = totals.length ? [table(headings, tenants), byModel] : [make("small", "None yet")];
-  return make("article", make("h2", "Usage", make("small", `${day}, in UTC`)), ...content);
+  const used = budgets.map(([tenant, share]) => `${tenant} ${percent(share)}`).join(", ");
+  return make("article", make("h2", "Usage", make("small", `${day}, in UTC`)), ...content,
+    used ? make("p", make("small", "Used of this month's budget: "), used) : "");
 }
 
 function show(status) {
@@ -173,7 +176,7 @@ function show(status) {
     totals: totals(status),
     routes: (status.routes ?? []).map((route) => routeCard(route, status.traffic)),
     models: status.models.map((model) => modelCard(model, status)),
-    usage: status.usage ? [usageCard(status.usage)] : [],
+    usage: status.usage ? [usageCard(status.usage, status.budgets ?? [])] : [],
     nodes: status.nodes.map((node) => nodeCard(node, status.replicas)),
   };
   for (const [id, children] of Object.entries(parts)) update(document.getElementById(id), children);
