@@ -43,7 +43,7 @@ async def _look_up(questions: Questions, http: web.BaseRequest, tenant: Tenant) 
     if not are_all:
         raise unavailable("peer_unavailable", "A gateway that may know it does not answer.")
     message = (
-        f"No request that you may see has exactly this id. Each gateway keeps the last {KEPT:,} that have "
-        "ended, until it restarts. For older ones, set gateway.access_log."
+        f"No request that you may see has exactly this id. Each gateway keeps the last {KEPT:,} "
+        "that have ended, until it restarts. For older ones, set gateway.access_log."
     )
     raise Refusal(404, "request_not_found", message)

@@ -143,9 +143,11 @@ async def test_the_death_of_either_costs_no_request(rig, served, victim):
         if victim == "prefiller":
             await until(lambda: gateway.inner.catalog.endpoints[doomed["url"]].running)
             os.kill(doomed["parts"][0]["pid"], signal.SIGKILL)
-        async for piece in await asking:
+        async for piece in (stream := await asking):
             pieces.append(piece.choices[0].delta.content or "")
             if victim == "decoder" and len(pieces) == 3:
+                answering = stream.response.headers["x-warmgate-replica"]
+                doomed = decoder if answering in decoder["url"] else prefiller
                 os.kill(doomed["parts"][0]["pid"], signal.SIGKILL)
         assert "".join(pieces) == expected.text and await gateway.metric("retries_total")
     await asyncio.to_thread(
