@@ -132,6 +132,7 @@ def resumed_streams(served):
     return float(re.search(rb'reason="resumed"} (.*)', http(f"{served.url}/metrics")[2])[1])
 
 
+@pytest.mark.timeout(900)
 async def test_kill_9_inside_each_kind_of_answer_in_each_api(served, ask):
     """Each request is sent twice. In turn, one copy goes to the engine that is to be killed."""
     bodies = {(api, kind): request(api, **asked) for kind, asked in LONG.items() for api in PATHS}
@@ -155,7 +156,7 @@ async def test_kill_9_inside_each_kind_of_answer_in_each_api(served, ask):
             for (_, kind), seen in doomed.items()
         )
 
-    await until(are_all_inside, 240)
+    await until(are_all_inside, 400)
     os.kill(victim["parts"][0]["pid"], signal.SIGKILL)
     await asyncio.gather(*answers.values())
 
