@@ -97,7 +97,7 @@ async def test_a_gateway_that_is_killed_has_written_without_being_asked(launch, 
 async def test_the_report(launch, tmp_path, valkey):
     env = {"XDG_STATE_HOME": str(tmp_path), "PASSWORD": PASSWORD}
     nothing = warmgate("usage", "--json", env=env)
-    assert json.loads(nothing.stdout) == {"usage": []} and "name the file with -c" in nothing.stderr
+    assert json.loads(nothing.stdout) == {"usage": []} and "the very file" in nothing.stderr
     assert not (tmp_path / "warmgate").exists()
     store, name = open_store(valkey.url, tmp_path), "[red]x\x1b[0m"
     await store.write_usage("2026-01-02", "w", [Usage("b", "m", 1, 1200, 0, 5, 1)])
