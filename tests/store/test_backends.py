@@ -129,6 +129,7 @@ async def test_gateways_add_up_and_each_day_is_its_own(store_url, backend, tmp_p
     now = [NOON]
     ledgers = [ledger_of(store_url, tmp_path, lambda: now[0]) for _ in range(2)]
     for ledger in ledgers:
+        await ledger.step()  # Of two that make an SQLite file at once, one has to try again.
         for number in range(1500):
             ledger.add(Usage(f"t{number}", "m", 1, 7, 1, 2))
     await asyncio.gather(*(ledger.step() for ledger in ledgers))
