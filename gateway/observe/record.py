@@ -76,11 +76,7 @@ class Record(Struct, kw_only=True, eq=False):
 
 def shortened(text: str) -> str:
     """Of a client's own, which may be long or no valid Unicode."""
-    return (
-        text[:_LONGEST_TEXT]
-        if text.isascii()
-        else text[:_LONGEST_TEXT].encode(errors="replace").decode()
-    )
+    return text[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
 def as_line(record: Record) -> Line:

@@ -54,7 +54,7 @@ class Misses:
             request.expected_bytes = lease.matched_bytes
         if not prompt.hashes or (turn and turn.model == ticket.model.name):
             return
-        outline = prompt.outline or outline_of(prompt)
+        outline = outline_of(prompt)
         keys: tuple[int, ...] = (outline.opener,)
         if request.conversation:
             # An agent's side requests carry its name too, so the first message tells them apart.

@@ -93,13 +93,11 @@ def with_earlier_turns(request: Request, summary: Summary, items: bytes) -> list
 def for_lease(request: Request, body: list[bytes]) -> list[bytes]:
     """Where the replicas share their caches, a call may have to pull, or only to prefill."""
     lease = request.lease
-    if not (lease and (lease.stage or lease.source)):
+    if not (lease and (lease.source or lease.stage is Stage.PREFILL)):
         return body
     changes = dict(VLLM.pulling_from(lease.source.cache_address)) if lease.source else {}
     if lease.stage is Stage.PREFILL:
         changes |= {"stream": False, **request.route.dialect.for_one_token}
-    if not changes:
-        return body
     # A pull alone is added at the end, with no look at the rest.
     return rewrite_json(body, changes, NOTED_FIELDS if len(changes) > 1 else ())
 
